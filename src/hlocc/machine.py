@@ -1,0 +1,20 @@
+"""What schedules need to know about the processor that they write code for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str  # LLVM's spelling: +avx2,-avx512f
+    vector_bytes: int
+    vector_registers: int
+    has_fma: bool
+    has_f16_conversion: bool  # f32 to and from f16 without a library call
+    has_rounding: bool  # floor and its kin without a library call
+    l1_bytes: int
+    l2_bytes: int
+    threads: int

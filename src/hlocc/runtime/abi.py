@@ -1,0 +1,51 @@
+"""What compiled code and the runtime agree on.
+
+A program exports
+
+    i32 @hlocc_main(ptr %arguments, ptr %results, ptr %constants, ptr %arena, ptr %call)
+
+`arguments` and `results` are arrays of data pointers, one for each leaf, depth first. `constants` and `arena` are
+aligned to 64 bytes. `call` is the runtime's state for this call. The program returns 0, or the nonzero status that
+`hlocc_poll` or a custom call gave it. It imports
+
+    void @hlocc_parallel_for(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks)
+        Calls `void kernel(ptr %buffers, i64 %task, ptr %scratch)` once for each task below `tasks`, and returns when
+        all are done. `scratch` is `scratch_bytes` long, aligned to 64, and the running thread's own.
+    ptr @hlocc_scratch(ptr %call)
+        The calling thread's scratch, for kernels that the program calls directly.
+    i32 @hlocc_poll(ptr %call)
+        Nonzero if the call should stop (Ctrl-C). Loops ask about once every 100 microseconds or less often.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hlocc.hlo.shapes import Shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a program is called. An array whose shape has a layout lies in memory in that order of dimensions."""
+
+    name: str
+    parameter_names: tuple[str, ...]
+    parameters: tuple[Shape, ...]
+    result: Shape
+    # Result leaf -> argument leaf. The program updates that result in place: before it starts, the runtime fills
+    # the result with a copy of the argument or, if the caller donated the argument, makes them one array.
+    aliases: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Image:
+    """A compiled program, not yet loaded."""
+
+    signature: Signature
+    objects: tuple[bytes, ...]  # object files that link to each other
+    constants: bytes
+    arena_bytes: int
+    scratch_bytes: int  # for each thread
+    imports: tuple[str, ...] = ()  # native functions that custom calls need, by symbol
+    refusal: str | None = None  # why it may be looked at but not run
