@@ -1,0 +1,1 @@
+"""Index algebra: positions in arrays as expressions over loop variables with known ranges."""

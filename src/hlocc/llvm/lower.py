@@ -1,0 +1,241 @@
+"""Kernel IR to LLVM text."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from functools import cache
+
+from hlocc.kernel.ir import VOID, Block, Function, If, Loop, Type, Value, While
+from hlocc.llvm.alias import Metadata
+from hlocc.machine import Machine
+
+_BINARY = {"add", "sub", "mul", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
+_BINARY |= {"fadd", "fsub", "fmul", "fdiv", "frem"}
+_CASTS = {"trunc", "sext", "zext", "fptrunc", "fpext", "fptosi", "fptoui", "sitofp", "uitofp", "bitcast"}
+_FLOATS = {16: "half", 32: "float", 64: "double"}
+_PACKING = {16: "<e", 32: "<f", 64: "<d"}
+
+
+@cache
+def type_text(type: Type) -> str:
+    if type == VOID:
+        return "void"
+    name = _FLOATS[type.bits] if type.is_float else str(type.scalar)
+    return name if type.lanes == 1 else f"<{type.lanes} x {name}>"
+
+
+def _number_text(type: Type, number: float) -> str:
+    if type.kind == "ptr":
+        return "null"
+    if not type.is_float:
+        return str(number) if type.bits > 1 else "true" if number else "false"
+    # LLVM spells every float as the bits of the equal double.
+    (rounded,) = struct.unpack(_PACKING[type.bits], struct.pack(_PACKING[type.bits], number))
+    return f"0x{struct.pack('>d', rounded).hex().upper()}"
+
+
+def lower(functions: Iterable[Function], machine: Machine, alias_scopes: bool = True) -> str:
+    """A module that exports `functions`, and holds its own copy of whatever they call."""
+    unit = _Unit(alias_scopes)
+    pending = [(function, "") for function in functions]
+    defined = {function for function, _ in pending}
+    for function, linkage in pending:
+        unit.lines += _FunctionWriter(unit, function).write(linkage)
+        pending += [(callee, "internal ") for callee in function.callees if callee not in defined]
+        defined.update(function.callees)
+    names = {function.name for function in defined}
+    width = 8 * machine.vector_bytes
+    return "\n".join(
+        [
+            *unit.lines,
+            *(text for name, text in unit.globals.items() if name not in names),
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
+            *unit.metadata.definitions(),
+            "",
+        ]
+    )
+
+
+class _Unit:
+    def __init__(self, alias_scopes: bool) -> None:
+        self.lines: list[str] = []
+        self.globals: dict[object, str] = {}
+        self.metadata = Metadata(alias_scopes)
+
+
+class _FunctionWriter:
+    def __init__(self, unit: _Unit, function: Function) -> None:
+        self.unit, self.function = unit, function
+        self.lines: list[str] = []
+        self.names: dict[Value, str] = {}
+        self.label = "entry"
+        self.has_returned = False
+
+    def write(self, linkage: str) -> list[str]:
+        function = self.function
+        parameters = ", ".join(f"{type_text(p.type)} {self._define(p, p.detail)}" for p in function.parameters)
+        inlining = "alwaysinline" if function.is_inlined else "noinline"
+        self.lines = [f"define {linkage}{type_text(function.returns)} @{function.name}({parameters}) {inlining} #0 {{"]
+        self._start("entry")
+        for local in function.locals:
+            element, count = local.detail
+            alignment = min(64, 1 << (max(element.bits // 8, 1) * element.lanes * count - 1).bit_length())
+            held = type_text(element) if count == 1 else f"[{count} x {type_text(element)}]"
+            self.lines.append(f"  {self._define(local, 'local')} = alloca {held}, align {alignment}")
+        self._block(function.body)
+        self._end("ret void")
+        return [*self.lines, "}", ""]
+
+    def _define(self, value: Value, prefix: str = "v") -> str:
+        name = self.names[value] = f"%{prefix}.{len(self.names)}"
+        return name
+
+    def _name(self, value: Value) -> str:
+        if value not in self.names:
+            self.names[value] = self._leaf(value)
+        return self.names[value]
+
+    def _typed(self, value: Value) -> str:
+        return f"{type_text(value.type)} {self._name(value)}"
+
+    def _leaf(self, value: Value) -> str:
+        type, detail, known = value.type, value.detail, self.unit.globals
+        match value.op:
+            case "constant":
+                text = _number_text(type, detail)
+                return text if type.lanes == 1 else f"splat ({type_text(type.scalar)} {text})"
+            case "vector":
+                return f"<{', '.join(map(self._typed, detail))}>"
+            case "function":
+                known.setdefault(detail, f"declare void @{detail}(ptr, i64, ptr)")
+                return f"@{detail}"
+            case "table":
+                data = detail.array.tobytes()
+                escaped = "\\" + data.hex("\\")
+                body = f'[{len(data)} x i8] c"{escaped}"'
+                line = known.setdefault(detail, f"@table.{len(known)} = private constant {body}, align 64")
+                return line[: line.index(" ")]
+        raise AssertionError(f"{value.op} is used outside its block")
+
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label, self.has_returned = label, False
+
+    def _end(self, terminator: str) -> None:
+        if not self.has_returned:
+            self.lines.append(f"  {terminator}")
+
+    def _block(self, block: Block) -> None:
+        for statement in block.statements:
+            if isinstance(statement, Value):
+                text = self._instruction(statement)
+                self.lines.append(f"  {text}" if statement.type == VOID else f"  {self._define(statement)} = {text}")
+            elif isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, While):
+                self._while(statement)
+            else:
+                self._if(statement)
+
+    def _loop(self, loop: Loop) -> None:
+        counter, start, stop = (
+            self._define(loop.counter, loop.counter.detail),
+            *map(self._name, (loop.start, loop.stop)),
+        )
+        label, before = counter[1:], self.label
+        if loop.start.op == loop.stop.op == "constant" and loop.start.number < loop.stop.number:
+            self._end(f"br label %{label}.body")
+        else:
+            self.lines.append(f"  {counter}.any = icmp slt i64 {start}, {stop}")
+            self._end(f"br i1 {counter}.any, label %{label}.body, label %{label}.end")
+        self._start(f"{label}.body")
+        phi = len(self.lines)
+        self.lines.append("")
+        self._block(loop.body)
+        self.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{self.label}]"
+        self.lines.append(f"  {counter}.next = add nsw i64 {counter}, 1")
+        self.lines.append(f"  {counter}.more = icmp ne i64 {counter}.next, {stop}")
+        self._end(f"br i1 {counter}.more, label %{label}.body, label %{label}.end")
+        self._start(f"{label}.end")
+
+    def _while(self, loop: While) -> None:
+        label = f"while.{len(self.lines)}"
+        self._end(f"br label %{label}.test")
+        self._start(f"{label}.test")
+        self._block(loop.test)
+        self._end(f"br {self._typed(loop.condition)}, label %{label}.body, label %{label}.end")
+        self._start(f"{label}.body")
+        self._block(loop.body)
+        self._end(f"br label %{label}.test")
+        self._start(f"{label}.end")
+
+    def _if(self, branch: If) -> None:
+        label = f"if.{len(self.lines)}"
+        skip = "else" if branch.otherwise else "end"
+        weights = self.unit.metadata.node('!"branch_weights"', "i32 1", "i32 2000") if branch.is_rare else None
+        odds = f", !prof {weights}" if weights else ""
+        self._end(f"br {self._typed(branch.condition)}, label %{label}.then, label %{label}.{skip}{odds}")
+        for name, block in (("then", branch.then), ("else", branch.otherwise)):
+            if block:
+                self._start(f"{label}.{name}")
+                self._block(block)
+                self._end(f"br label %{label}.end")
+        self._start(f"{label}.end")
+
+    def _instruction(self, value: Value) -> str:
+        """The text that defines a value. Instructions that lead up to it are written at once."""
+        op, operands, detail, type = value.op, value.operands, value.detail, type_text(value.type)
+        if op in _BINARY:
+            return f"{op} {type} {self._name(operands[0])}, {self._name(operands[1])}"
+        if op in _CASTS:
+            return f"{op} {self._typed(operands[0])} to {type}"
+        match op:
+            case "offset":
+                return f"getelementptr {type_text(detail)}, {self._typed(operands[0])}, {self._typed(operands[1])}"
+            case "load":
+                tags = self.unit.metadata.tags(self.function, detail, is_load=True)
+                return f"load {type}, {self._typed(operands[0])}, align {value.type.bits // 8}{tags}"
+            case "store":
+                address, stored = operands
+                tags = self.unit.metadata.tags(self.function, detail, is_load=False)
+                return f"store {self._typed(stored)}, {self._typed(address)}, align {stored.type.bits // 8}{tags}"
+            case "get":
+                return f"load {type}, {self._typed(operands[0])}"
+            case "set":
+                return f"store {self._typed(operands[1])}, {self._typed(operands[0])}"
+            case "icmp" | "fcmp":
+                return f"{op} {detail} {self._typed(operands[0])}, {self._name(operands[1])}"
+            case "select" | "fneg" | "extractelement" | "insertelement":
+                return f"{op} {', '.join(map(self._typed, operands))}"
+            case "intrinsic":
+                return f"call {type} @llvm.{detail}({', '.join(map(self._typed, operands))})"
+            case "splat":
+                first = self._step(f"insertelement {type} poison, {self._typed(operands[0])}, i64 0")
+                return f"shufflevector {type} {first}, {type} poison, <{value.type.lanes} x i32> zeroinitializer"
+            case "shuffle":
+                mask = f"<{len(detail)} x i32> <{', '.join(f'i32 {lane}' for lane in detail)}>"
+                return f"shufflevector {self._typed(operands[0])}, {self._typed(operands[1])}, {mask}"
+            case "assemble":
+                partial = "poison"
+                for lane, scalar in enumerate(operands[:-1]):
+                    partial = self._step(f"insertelement {type} {partial}, {self._typed(scalar)}, i64 {lane}")
+                return f"insertelement {type} {partial}, {self._typed(operands[-1])}, i64 {len(operands) - 1}"
+            case "gather":
+                addresses = f"{type_text(operands[0].type)} align {value.type.bits // 8} {self._name(operands[0])}"
+                everywhere = f"<{value.type.lanes} x i1> splat (i1 true)"
+                return f"call {type} @llvm.masked.gather({addresses}, {everywhere}, {type} poison)"
+            case "call":
+                name = detail.name if isinstance(detail, Function) else detail
+                types = ", ".join(type_text(operand.type) for operand in operands)
+                self.unit.globals.setdefault(name, f"declare {type} @{name}({types})")
+                return f"call {type} @{name}({', '.join(map(self._typed, operands))})"
+            case "return":
+                self.has_returned = True
+                return f"ret {self._typed(operands[0])}"
+        raise AssertionError(f"no lowering for {op}")
+
+    def _step(self, text: str) -> str:
+        name = f"%step.{len(self.lines)}"
+        self.lines.append(f"  {name} = {text}")
+        return name
