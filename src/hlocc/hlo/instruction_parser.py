@@ -1,0 +1,293 @@
+"""Parses instructions: `ROOT name = shape opcode(operands), key=value, ...`.
+
+One pattern cuts an instruction into pieces. Shapes, literals and attribute values recur, so each distinct text is
+read once.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hlocc.errors import ParseError, ShapeError, Source, Span
+from hlocc.hlo import ops
+from hlocc.hlo.attribute_text import CODECS
+from hlocc.hlo.attributes import Literal
+from hlocc.hlo.dtypes import TOKEN
+from hlocc.hlo.graph import Computation, Instruction, Origin
+from hlocc.hlo.literal_text import read_array
+from hlocc.hlo.opcodes import OPCODES, Attribute, Opcode
+from hlocc.hlo.scanner import NAME, STRING, Scanner, suggestion
+from hlocc.hlo.shapes import Shape
+
+# In a shape, every lower-case word is followed by `[`. That finds its end without counting brackets.
+_SHAPE = r"(?:[^a-z=%\"]++|(?<=[<(:])[a-z=]\w*+(?!\s*+\[)|[a-z]\w*+\s*+\[)*+"
+_INSTRUCTION = re.compile(
+    rf"\s*+(ROOT\s++)?%?({NAME})\s*+=\s*+({_SHAPE})([a-z][a-z0-9\-]*+)\s*+\(([^()]*+)(?:(\))(?=\s*+(,)?))?"
+)
+_FLAT_VALUE = rf'(?:[^\s,"(){{}}\[\]]++|{STRING}|\{{(?:[^"(){{}}]++|{STRING})*+\}})*+'
+_ATTRIBUTE = re.compile(rf"\s*+,\s*+({NAME})\s*+=\s*+({_FLAT_VALUE})(?=\s*+([,({{\[\"])?)")
+_MORE_VALUE = re.compile(_FLAT_VALUE)
+_UP_TO_DELIMITER = re.compile(r"(?:[^,()]++|(?<=nan)\(\w++\))*+")
+_ASYNC_SUGAR = re.compile(r"(.+)-(start|update|done)")
+_BRANCHES = {name: Attribute(name, "computation") for name in ("true_computation", "false_computation")}
+
+Annotations = tuple[tuple[str, str], ...]
+
+
+class InstructionParser(Scanner):
+    def __init__(self, source: Source, text: str, position: int) -> None:
+        super().__init__(source, text, position)
+        self.computations: dict[str, Computation] = {}
+        self.scope: dict[str, Instruction] = {}  # the instructions of the computation being read
+        self._shapes: dict[str, Shape] = {}
+        self._literals: dict[tuple[Shape, str], Literal] = {}
+        self._values: dict[tuple[Attribute, str], Any] = {}
+
+    def instructions(self) -> Instruction | None:
+        """Read a computation's body into `scope`, up to and including its `}`. Returns the one marked ROOT."""
+        text, source, shapes = self.text, self.source, self._shapes
+        scope = self.scope = {}
+        root = None
+        while head := _INSTRUCTION.match(text, self.position):
+            is_root, name, shape_text, opcode, inside, closed, comma = head.groups()
+            start = head.start(2)
+            if name in scope:
+                raise ParseError(f"{name} is defined twice", self.span(*head.span(2)))
+            shape = shapes.get(shape_text) or self._new_shape(head)
+            row = OPCODES.get(opcode) or self._wrapped_row(head)
+
+            if closed:
+                self.position = head.end()
+            else:
+                self.position = head.start(5) - 1
+                self.skip_brackets()
+                inside = text[head.start(5) : self.position - 1]
+                comma = text.startswith(",", Scanner(source, text, self.position).skip_space())
+            end = self.position
+            attributes, annotations = self._attributes(row, head) if comma or row.attributes else ({}, ())
+
+            operands: Sequence[Instruction] = ()
+            if opcode == "parameter":
+                attributes = {"number": self._parameter_number(inside, head.start(5))}
+            elif opcode == "constant":
+                opcode, operands, attributes = self._constant(shape, inside, head.start(5))
+            else:
+                try:
+                    operands = [scope[word.strip("% \t\r\n")] for word in inside.split(",")]
+                except KeyError:
+                    operands = self._within(head.start(5) - 1).operands()
+
+            origin = Origin(name, Span(source, start, end), annotations)
+            instruction = Instruction(opcode, shape, operands, attributes, origin)
+            scope[name] = instruction = instruction if opcode in OPCODES else _unsugar(instruction, row)
+            if is_root:
+                if root:
+                    raise ParseError(f"a second ROOT: {root.name} is the first", self.span(*head.span(2)))
+                root = instruction
+        if not self.accept("}"):
+            raise self._bad_instruction()
+        return root
+
+    def _within(self, position: int) -> _Pieces:
+        return _Pieces(self, position)
+
+    def _bad_instruction(self) -> ParseError:
+        """Take an instruction's head piece by piece, to say which piece is wrong."""
+        if self.name("an instruction or '}'") == "ROOT" and not self.at("="):
+            self.name("an instruction's name")
+        self.expect("=")
+        self.shape()
+        start = self.skip_space()
+        if self.name("an opcode") in OPCODES and not self.at("("):
+            return self.expected("'('")
+        self.position = start
+        return self.expected("an opcode")
+
+    def _new_shape(self, head: re.Match[str]) -> Shape:
+        self.position = head.start(3)
+        shape = self._shapes[head[3]] = self.shape()
+        if self.skip_space() != head.start(4):
+            raise self.expected("an opcode")
+        return shape
+
+    def _wrapped_row(self, head: re.Match[str]) -> Opcode:
+        """The row that gives the attributes of `OP-start`, `OP-update` or `OP-done`."""
+        sugar = _ASYNC_SUGAR.fullmatch(head[4])
+        if not sugar or sugar[1] not in OPCODES or sugar[1] in ("parameter", "constant"):
+            raise ParseError(f"unknown opcode {head[4]}", self.span(*head.span(4)), suggestion(head[4], OPCODES))
+        return OPCODES[sugar[1] if sugar[2] == "start" else f"async-{sugar[2]}"]
+
+    def _parameter_number(self, text: str, start: int) -> int:
+        if not (text.isascii() and text.strip().isdigit() and len(text.strip()) < 10):
+            raise self._within(start).expected("the parameter's number")
+        return int(text)
+
+    def _constant(self, shape: Shape, text: str, start: int) -> tuple[str, Sequence[Instruction], dict[str, Any]]:
+        if literal := self._literals.get((shape, text)):
+            return "constant", (), {"literal": literal}
+        if shape.is_tuple:
+            pieces = self._within(start)
+            elements = pieces.constant(shape).operands
+            pieces.expect(")")
+            return "tuple", elements, {}
+        literal = _literal(shape, text, self.span(start, start + len(text)))
+        if literal:
+            self._literals[shape, text] = literal
+        return "constant", (), {"literal": literal}
+
+    def settings(self) -> Iterator[tuple[str, str, int]]:
+        """Each `, key=value` from here on: its key, its value's text, and where the key starts."""
+        following = ","
+        while following == "," and (match := _ATTRIBUTE.match(self.text, self.position)):
+            self.position = match.end()
+            key, value, following = match.groups()
+            if following and following != ",":
+                value, following = self._nested_value(match.start(2)), ","
+            if not value:
+                raise self.expected(f"a value for {key}")
+            yield key, value, match.start(1)
+        if following == "," and self.accept(","):
+            self.name("an attribute")
+            raise self.expected("'='")
+
+    def _nested_value(self, start: int) -> str:
+        end = self.position
+        while self.text.startswith(("(", "[", "{", '"'), self.skip_space()):
+            self.skip_brackets()
+            self.match(_MORE_VALUE)
+            end = self.position
+        self.position = end
+        return self.text[start:end]
+
+    def _attributes(self, row: Opcode, head: re.Match[str]) -> tuple[dict[str, Any], Annotations]:
+        given: dict[str, Any] = {}
+        annotations: Annotations = ()
+        for key, text, start in self.settings():
+            attribute = row.attributes.get(key)
+            if attribute is None:
+                if key in row.annotations or key == "async_execution_thread":
+                    annotations += ((key, text),)
+                    continue
+                if row.name != "conditional" or key not in _BRANCHES:
+                    hint = suggestion(key, [*row.attributes, *row.annotations])
+                    raise ParseError(f"{row.name} has no attribute {key}", self.span(start, start + len(key)), hint)
+                attribute = _BRANCHES[key]
+            if key in given:
+                raise ParseError(f"{key} is given twice", self.span(start, start + len(key)))
+            value = self._values.get((attribute, text))
+            if value is None:
+                value = self._values[attribute, text] = self.value(attribute, text)
+            given[key] = value
+        if row.name == "conditional" and given.keys() == _BRANCHES.keys():
+            given = {"branch_computations": tuple(given[key] for key in _BRANCHES)}
+        # In the row's order, so that equal attributes list their values alike.
+        attributes = {**row.blank, **given}
+        if len(attributes) != len(row.attributes) or not given.keys() >= row.required:
+            missing = " and ".join(sorted(row.required - given.keys())) or "its branches given in one way"
+            raise ParseError(f"{row.name} needs {missing}", self.span(*head.span(4)))
+        return attributes, annotations
+
+    def value(self, attribute: Attribute, text: str) -> Any:
+        """The value of the setting that has just been read."""
+        start = self.position - len(text)
+        if attribute.kind in CODECS:
+            codec = CODECS[attribute.kind]
+            expected = f"one of {', '.join(attribute.choices)}" if attribute.choices else codec.expected
+            try:
+                if attribute.choices:
+                    return attribute.choices[[word.lower() for word in attribute.choices].index(text.lower())]
+                return codec.read(text)
+            except ValueError:
+                raise ParseError(f"expected {expected} for {attribute.name}", self.span(start)) from None
+        pieces = self._within(start)
+        value: object
+        if attribute.kind == "computation":
+            value = pieces.callee()
+        else:
+            value = tuple(pieces.sequence("{", pieces.shape if attribute.kind == "shapes" else pieces.callee))
+        if pieces.position < self.position:
+            raise pieces.expected(f"the end of {attribute.name}")
+        return value
+
+
+class _Pieces(Scanner):
+    """Reads inside a piece of an instruction, and leaves the parser's position alone."""
+
+    def __init__(self, parser: InstructionParser, position: int) -> None:
+        super().__init__(parser.source, parser.text, position)
+        self.parser = parser
+
+    def operands(self) -> list[Instruction]:
+        return self.sequence("(", self._operand)
+
+    def _operand(self) -> Instruction:
+        stated = self.shape() if self.at_shape() else None
+        start = self.skip_space()
+        name = self.name("an operand")
+        operand = self.parser.scope.get(name)
+        if operand is None:
+            hint = suggestion(name, self.parser.scope)
+            raise ParseError(f"{name} is not defined earlier in this computation", self.span(start), hint)
+        if stated and stated != operand.shape and stated.without_layout() != operand.shape.without_layout():
+            raise ShapeError(f"{name} is {operand.shape}, not {stated}", self.span(start))
+        return operand
+
+    def callee(self) -> Computation:
+        start = self.skip_space()
+        name = self.name("a computation's name")
+        if name not in self.parser.computations:
+            hint = suggestion(name, self.parser.computations)
+            raise ParseError(f"no computation named {name} is defined before this one", self.span(start), hint)
+        return self.parser.computations[name]
+
+    def constant(self, shape: Shape) -> Instruction:
+        """A tuple's literal, or one of its elements, as a tuple of constants."""
+        if self.accept("{...}"):
+            leaves = (Instruction("constant", leaf, (), {"literal": None}) for leaf in shape.leaves())
+            return ops.nest(shape, leaves)
+        if shape.is_tuple:
+            self.expect("(")
+            elements: list[Instruction] = []
+            for element in shape.elements:
+                if elements:
+                    self.expect(",")
+                elements.append(self.constant(element))
+            self.expect(")")
+            return ops.make_tuple(elements)
+        if not self.at("(") and self.at_shape():
+            self.shape()
+        start = self.skip_space()
+        if self.at("{") or self.at("("):
+            self.skip_brackets()
+        else:
+            self.match(_UP_TO_DELIMITER)
+        literal = _literal(shape, self.text[start : self.position], self.span(start))
+        return Instruction("constant", shape, (), {"literal": literal})
+
+
+def _literal(shape: Shape, text: str, at: Span) -> Literal | None:
+    if shape.dtype is TOKEN:
+        raise ParseError("a token cannot be a constant", at, "make one with after-all()")
+    if "..." in text and "".join(text.split()) == "{...}":
+        return None
+    try:
+        return Literal(read_array(text, shape))
+    except ValueError as error:
+        raise ParseError(f"bad {shape} constant: {error}", at) from None
+
+
+def _unsugar(sugared: Instruction, row: Opcode) -> Instruction:
+    """`OP-start` is short for an async-start that calls a computation of one OP; likewise the other two steps."""
+    if not sugared.opcode.endswith("-start"):
+        return Instruction(row.name, sugared.shape, sugared.operands, None, sugared.origin)
+    if len(sugared.shape.elements) < 2:
+        raise ShapeError(f"{sugared.opcode} gives a tuple of its operands and its result", sugared.span)
+    result, origin = sugared.shape.elements[1], Origin(row.name, sugared.span)
+    wrapped = ops.computation(
+        f"async_{sugared.name}",
+        (operand.shape for operand in sugared.operands),
+        lambda *parameters: Instruction(row.name, result, parameters, sugared.attributes, origin),
+    )
+    return Instruction("async-start", sugared.shape, sugared.operands, {"calls": wrapped}, sugared.origin)

@@ -1,0 +1,156 @@
+"""Parses HLO text into modules: the header, the stack-frame tables and the computations."""
+
+from __future__ import annotations
+
+import re
+
+from hlocc.errors import ParseError, ShapeError, Source, Span, UnsupportedError
+from hlocc.hlo.graph import Alias, Computation, Instruction, Module
+from hlocc.hlo.instruction_parser import InstructionParser
+from hlocc.hlo.limits import MAX_CALL_DEPTH
+from hlocc.hlo.opcodes import OPCODES, Attribute
+from hlocc.hlo.scanner import STRING, Scanner, without_comments
+from hlocc.hlo.shapes import Shape
+
+_SEPARATOR = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
+_HEADER = re.compile(r"\s*+HloModule\b")
+_ENTRY = re.compile(r"ENTRY\s++(?![({])")
+_TABLES = re.compile(
+    rf"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+)++"
+)
+_ALIASES = Attribute("input_output_alias", "aliasing")
+_CALLERS = frozenset(name for name, row in OPCODES.items() if row.calls)
+_TRANSFERS = frozenset({"infeed", "outfeed", "send", "recv"})
+
+Signature = tuple[tuple[Shape, ...], Shape]
+
+
+def parse(source: Source) -> Module:
+    """The one module that `source` holds."""
+    text = without_comments(source)
+    parts = _parts(source, text)
+    if len(parts) > 1:
+        at = Span(source, parts[0][1], parts[0][1] + len("// -----"))
+        raise ParseError(f"expected one module, found {len(parts)}", at, "put each module in a file of its own")
+    return _ModuleParser(source, text[: parts[0][1]], parts[0][0]).module()
+
+
+def parse_all(source: Source) -> list[Module]:
+    """The modules of `source`, which lines of `// -----` separate."""
+    text = without_comments(source)
+    return [_ModuleParser(source, text[:end], start).module() for start, end in _parts(source, text)]
+
+
+def _parts(source: Source, text: str) -> list[tuple[int, int]]:
+    """Where each module starts and ends."""
+    cuts = [match.start() for match in _SEPARATOR.finditer(source.text) if text[match.start()] == " "]
+    parts = [(start, end) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True) if text[start:end].strip()]
+    if not parts:
+        raise ParseError("expected an HLO module, found no code", Span(source, 0, 0))
+    return parts
+
+
+class _ModuleParser(InstructionParser):
+    def module(self) -> Module:
+        name = None
+        aliases: tuple[Alias, ...] = ()
+        entry_layout = None
+        annotations = {}
+        if self.match(_HEADER):
+            name = self.name("the module's name")
+            self.accept(":")
+            for key, value, _ in self.settings():
+                if key == _ALIASES.name:
+                    aliases = self.value(_ALIASES, value)
+                elif key == "entry_computation_layout":
+                    entry_layout = self._entry_layout(self.position - len(value))
+                else:
+                    annotations[key] = value
+        tables = match[0].strip() if (match := self.match(_TABLES)) else ""
+        entry = self._computations()
+        return Module(name or entry.name, entry, aliases, entry_layout, annotations, tables)
+
+    def _entry_layout(self, start: int) -> Signature:
+        scanner = Scanner(self.source, self.text, start)
+        scanner.expect("{")
+        parameters = tuple(scanner.sequence("(", scanner.shape))
+        scanner.expect("->")
+        result = scanner.shape()
+        scanner.expect("}")
+        return parameters, result
+
+    def _computations(self) -> Computation:
+        """Read to the end, and return the entry: the computation so marked, or else the last."""
+        entry = None
+        depths: dict[Computation, int] = {}
+        while not (self.at_end() and depths):
+            if _HEADER.match(self.text, self.position):
+                raise self.expected("a computation", "a line of // ----- must separate modules")
+            is_entry = self.match(_ENTRY)
+            start = self.position
+            name = self.name("a computation")
+            at = self.span(start)
+            if name in self.computations:
+                raise ParseError(f"computation {name} is defined twice", at)
+            if is_entry and entry:
+                raise ParseError(f"a second ENTRY: {entry.name} is the first", at)
+            last = self.computations[name] = self._computation(name, at)
+            callers = (i for i in self.scope.values() if i.opcode in _CALLERS)
+            depths[last] = max((_depth(callee, depths) for i in callers for callee in i.called()), default=0) + 1
+            if depths[last] > MAX_CALL_DEPTH:
+                raise UnsupportedError(f"calls nest more than {MAX_CALL_DEPTH} deep", at)
+            entry = last if is_entry else entry
+        return entry or last
+
+    def _computation(self, name: str, at: Span) -> Computation:
+        signature = self._signature() if self.at("(") else None
+        self.expect("{")
+        root = self.instructions()
+        for key, _, start in self.settings():
+            if key != "execution_thread":
+                raise ParseError(f"a computation has no attribute {key}", self.span(start, start + len(key)))
+        body = list(self.scope.values())
+        if not body:
+            raise ParseError(f"computation {name} is empty", at)
+        effects = tuple(i for i in body if (i.opcode in _CALLERS or i.opcode in _TRANSFERS) and i.has_effect)
+        computation = Computation(name, _parameters(body), root or body[-1], effects)
+        if signature:
+            _check_signature(computation, signature, at)
+        return computation
+
+    def _signature(self) -> Signature:
+        def parameter() -> Shape:
+            self.name("a parameter's name")
+            self.expect(":")
+            return self.shape()
+
+        parameters = tuple(self.sequence("(", parameter))
+        self.expect("->")
+        return parameters, self.shape()
+
+
+def _depth(callee: Computation, depths: dict[Computation, int]) -> int:
+    """How deep calls nest from `callee` down. Those not in `depths` are the wrappers that `OP-start` stands for."""
+    return depths.get(callee) or max((depths[inner] for inner in callee.root.called()), default=0) + 1
+
+
+def _parameters(body: list[Instruction]) -> tuple[Instruction, ...]:
+    parameters = sorted((i for i in body if i.opcode == "parameter"), key=lambda parameter: parameter["number"])
+    for number, parameter in enumerate(parameters):
+        if parameter["number"] < number:
+            raise ParseError(f"parameter number {number - 1} is used twice", parameter.span)
+        if parameter["number"] > number:
+            raise ParseError(f"there is a parameter {parameter['number']}, but no parameter {number}", parameter.span)
+    return tuple(parameters)
+
+
+def _check_signature(computation: Computation, signature: Signature, at: Span) -> None:
+    parameters, result = signature
+    if len(parameters) != len(computation.parameters):
+        counts = f"{len(parameters)} parameters, but its body has {len(computation.parameters)}"
+        raise ShapeError(f"the signature of {computation.name} lists {counts}", at)
+    for stated, instruction in zip((*parameters, result), (*computation.parameters, computation.root), strict=True):
+        if stated.without_layout() != instruction.shape.without_layout():
+            raise ShapeError(
+                f"{instruction.name} is {instruction.shape}, but the signature says {stated}", instruction.span
+            )

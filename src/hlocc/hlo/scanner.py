@@ -1,0 +1,190 @@
+"""A position in HLO text, and the pieces of grammar that every part of the parser shares: names, brackets, shapes."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from hlocc.errors import ParseError, Source, Span, UnsupportedError
+from hlocc.hlo.dtypes import DTYPES, TOKEN
+from hlocc.hlo.limits import MAX_ELEMENTS, MAX_RANK, MAX_TUPLE_DEPTH
+from hlocc.hlo.shapes import Dims, Layout, Shape, tuple_shape
+
+T = TypeVar("T")
+
+NAME = r"[A-Za-z_][\w.\-]*+"
+STRING = r'"(?:[^"\\]++|\\[\s\S])*+"'
+
+_SPACE = re.compile(r"\s*+")
+_NAME = re.compile(rf"%?({NAME})")
+_TOKEN = re.compile(r"%?[\w.\-]{1,40}|\S")
+_UP_TO_COMMENT = re.compile(rf'(?:[^"/]++|{STRING}|/(?![/*]))*+(//[^\n]*+|/\*[\s\S]*?(?:\*/|\Z))')
+_UP_TO_BRACKET = re.compile(rf'(?:[^"(){{}}\[\]]++|{STRING}|\[[\d,]*+\]|\{{[\d,]*+\}})*+')
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_DTYPE = re.compile(r"\s*+([a-z]\w*+)\s*+\[")
+_DIMENSION = re.compile(r"\s*+(<=)?\s*+([0-9]{1,30}+)\s*+([,\]])")
+# In `-> f32[8] {`, the brace opens a body. What follows the brace tells them apart.
+_LAYOUT = re.compile(r"\s*+\{([0-9,\s]*+)(?::([^{}]*+))?\}")
+_TILES = re.compile(r"(?<![A-Z])T((?:\([0-9]{1,9}(?:,[0-9]{1,9})*\))+)")
+_LAYOUT_SUFFIX = re.compile(r"(?:(?:[A-SU-Z#*]|SC)\([\w,:+~]*\))*")
+
+
+def without_comments(source: Source) -> str:
+    """The text with comments turned to spaces, so that positions hold and no pattern need know of them."""
+    text = source.text
+    if "//" not in text and "/*" not in text:
+        return text
+    pieces, position = [], 0
+    while match := _UP_TO_COMMENT.match(text, position):
+        start, end = match.span(1)
+        if match[1].startswith("/*") and not match[1].endswith("*/", 2):
+            raise ParseError("this comment is never closed", Span(source, start, start + 2))
+        pieces += text[position:start], " " * (end - start)
+        position = end
+    return "".join([*pieces, text[position:]])
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(word[:100], list(known)[-1000:], n=1)
+    return f"did you mean {close[0]}?" if close else None
+
+
+class Scanner:
+    """Reads `text`, which is the source's without its comments, from `position` on."""
+
+    def __init__(self, source: Source, text: str, position: int = 0) -> None:
+        self.source = source
+        self.text = text
+        self.position = position
+
+    def span(self, start: int, end: int | None = None) -> Span:
+        return Span(self.source, start, self.position if end is None else end)
+
+    def expected(self, what: str, hint: str | None = None) -> ParseError:
+        self.skip_space()
+        if token := _TOKEN.match(self.text, self.position):
+            return ParseError(f"expected {what}, found {token[0]!r}", self.span(*token.span()), hint)
+        end = len(self.text.rstrip())
+        return ParseError(f"expected {what}, found the end of the text", self.span(end, end), hint)
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if match := pattern.match(self.text, self.position):
+            self.position = match.end()
+        return match
+
+    def skip_space(self) -> int:
+        self.match(_SPACE)
+        return self.position
+
+    def at(self, symbol: str) -> bool:
+        return self.text.startswith(symbol, self.skip_space())
+
+    def at_end(self) -> bool:
+        return self.skip_space() == len(self.text)
+
+    def accept(self, symbol: str) -> bool:
+        if found := self.at(symbol):
+            self.position += len(symbol)
+        return found
+
+    def expect(self, symbol: str) -> None:
+        if not self.accept(symbol):
+            raise self.expected(repr(symbol))
+
+    def name(self, what: str) -> str:
+        self.skip_space()
+        if match := self.match(_NAME):
+            return match[1]
+        raise self.expected(what)
+
+    def sequence(self, opener: str, item: Callable[[], T]) -> list[T]:
+        """Items between brackets, with commas between them."""
+        closer = _CLOSERS[opener]
+        self.expect(opener)
+        items: list[T] = []
+        while not self.accept(closer):
+            if items and not self.accept(","):
+                raise self.expected(f"',' or {closer!r}")
+            items.append(item())
+        return items
+
+    def skip_brackets(self) -> None:
+        """Move from an opening bracket to just past the one that closes it."""
+        opened: list[int] = []
+        while True:
+            symbol = self.text[self.position : self.position + 1]
+            if symbol in _CLOSERS:
+                opened.append(self.position)
+            elif symbol == '"':
+                raise ParseError("this string is never closed", self.span(self.position, self.position + 1))
+            elif symbol != _CLOSERS[self.text[start := opened.pop()]]:
+                raise ParseError(f"this {self.text[start]!r} is never closed", self.span(start, start + 1))
+            self.position += 1
+            if not opened:
+                return
+            self.match(_UP_TO_BRACKET)
+
+    def at_shape(self) -> bool:
+        return self.at("(") or _DTYPE.match(self.text, self.position) is not None
+
+    def shape(self, depth: int = 0) -> Shape:
+        if head := self.match(_DTYPE):
+            return self._array_shape(head[1], head.start(1))
+        if not self.at("("):
+            raise self.expected("a shape such as f32[2,3]")
+        if depth == MAX_TUPLE_DEPTH:
+            raise UnsupportedError(f"tuples nest more than {depth} deep", self.span(self.position, self.position + 1))
+        return tuple_shape(self.sequence("(", lambda: self.shape(depth + 1)))
+
+    def _array_shape(self, type_name: str, start: int) -> Shape:
+        dtype = DTYPES.get(type_name)
+        if dtype is None:
+            at = self.span(start, start + len(type_name))
+            raise ParseError(f"unknown element type {type_name}", at, suggestion(type_name, DTYPES))
+        dims, dynamic = self._dimensions()
+        if len(dims) > MAX_RANK:
+            raise UnsupportedError(f"this shape has more than {MAX_RANK} dimensions", self.span(start))
+        if math.prod(filter(None, dims)) > MAX_ELEMENTS:
+            raise UnsupportedError(f"this shape has more than {MAX_ELEMENTS:,} elements", self.span(start))
+        if dtype is TOKEN and dims:
+            raise ParseError("a token has no dimensions", self.span(start))
+        return Shape(dtype, dims, self._layout(len(dims)), (), dynamic)
+
+    def _dimensions(self) -> tuple[Dims, Dims]:
+        dims: list[int] = []
+        dynamic: list[int] = []
+        while match := self.match(_DIMENSION):
+            if match[1]:
+                dynamic.append(len(dims))
+            dims.append(int(match[2]))
+            if match[3] == "]":
+                return tuple(dims), tuple(dynamic)
+        if not dims and self.accept("]"):
+            return (), ()
+        if self.at("?"):
+            at = self.span(self.position, self.position + 1)
+            raise UnsupportedError("this dimension has no bound", at, "give it a size, or a bound such as <=128")
+        raise self.expected("a dimension's size, then ',' or ']'")
+
+    def _layout(self, rank: int) -> Layout | None:
+        match = self.match(_LAYOUT)
+        if not match:
+            return None
+        at = self.span(match.start(1) - 1)
+        order = match[1].replace(",", " ").split()
+        if sorted(order) != sorted(map(str, range(rank))):
+            raise ParseError(f"a layout must list each of the shape's {rank} dimensions once", at)
+        minor_to_major = tuple(map(int, order))
+        if not match[2]:
+            return None if minor_to_major == tuple(reversed(range(rank))) else Layout(minor_to_major)
+        suffix = "".join(match[2].split())
+        tiles: tuple[Dims, ...] = ()
+        if tiling := _TILES.search(suffix):
+            tiles = tuple(tuple(map(int, tile.split(","))) for tile in tiling[1][1:-1].split(")("))
+            suffix = suffix.replace(tiling[0], "", 1)
+        if not _LAYOUT_SUFFIX.fullmatch(suffix) or not all(map(all, tiles)):
+            raise ParseError("expected tiles such as T(8,128), or properties such as E(4), after the colon", at)
+        return Layout(minor_to_major, tiles, suffix)
