@@ -1,0 +1,141 @@
+"""From units of LLVM text to object files. A unit is a module without a triple or a data layout."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import llvmlite.binding as llvm
+
+from hlocc.llvm import host, worker
+from hlocc.llvm.target import create_target_machine
+from hlocc.machine import Machine
+from hlocc.options import Options
+
+_POINTER_BYTES = 8
+_MAX_WORKERS = 16  # one Python thread cannot write units fast enough for more
+
+# A target machine's first compile costs milliseconds more than its later ones, so they are kept.
+_idle_targets: defaultdict[tuple[str, str, str], list[llvm.TargetMachine]] = defaultdict(list)
+
+
+def compile_all(units: Iterable[str], machine: Machine, options: Options) -> list[bytes]:
+    """One object file for each unit. Other cores compile a unit while this thread draws the next from `units`."""
+    spare_cores = min(host.usable_cores(), machine.threads, _MAX_WORKERS) - 1
+    if not spare_cores:
+        return [object_code(unit, machine, options) for unit in units]
+    queue = _Queue(machine, spare_cores)
+    try:
+        for unit in units:
+            queue.put(_job(unit, machine, options, worker.OBJECT))
+        for job_address in queue.unstarted:
+            _run(job_address, machine)
+    finally:
+        queue.close()
+    return [worker.collect(job) for job in queue.jobs]
+
+
+def optimized_text(unit: str, machine: Machine, options: Options) -> str:
+    return _produce(unit, machine, options, worker.TEXT).decode()
+
+
+def assembly(unit: str, machine: Machine, options: Options) -> str:
+    return _produce(unit, machine, options, worker.ASSEMBLY).decode()
+
+
+def object_code(unit: str, machine: Machine, options: Options) -> bytes:
+    return _produce(unit, machine, options, worker.OBJECT)
+
+
+@functools.cache
+def header(machine: Machine) -> str:
+    """The lines that make a unit a whole module for `machine`."""
+    with _borrow_target(machine) as target:
+        return f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
+
+
+def _produce(unit: str, machine: Machine, options: Options, product: int) -> bytes:
+    job = _job(unit, machine, options, product)
+    _run(ctypes.addressof(job), machine)
+    return worker.collect(job)
+
+
+def _job(unit: str, machine: Machine, options: Options, product: int) -> ctypes.Structure:
+    level = worker.SHORT_PIPELINE if options.opt_level is None else options.opt_level
+    text = (header(machine) + unit).encode()
+    return worker.Job(text=text, tuning=_address(_tuning(level)), level=level, product=product)
+
+
+def _run(job_address: int, machine: Machine) -> None:
+    with _borrow_target(machine) as target:
+        worker.functions().run_job(_address(target), job_address)
+
+
+@functools.cache
+def _tuning(level: int) -> llvm.PipelineTuningOptions:
+    tuning = llvm.create_pipeline_tuning_options(max(level, 0))
+    tuning.loop_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = level >= 1
+    tuning.slp_vectorization = level >= 2
+    return tuning
+
+
+def _address(reference: llvm.ffi.ObjectRef) -> int | None:
+    return ctypes.cast(reference._ptr, ctypes.c_void_p).value
+
+
+@contextmanager
+def _borrow_target(machine: Machine) -> Iterator[llvm.TargetMachine]:
+    key = machine.triple, machine.cpu, machine.features
+    try:
+        target = _idle_targets[key].pop()
+    except IndexError:
+        target = create_target_machine(*key)
+    yield target
+    _idle_targets[key].append(target)
+
+
+class _Queue:
+    """Jobs waiting for workers, which read their addresses from a pipe and so never need the GIL.
+
+    The threads last for one compile, which leaves nothing for `fork` to break.
+    """
+
+    def __init__(self, machine: Machine, max_workers: int) -> None:
+        self._machine, self._max_workers = machine, max_workers
+        self._serve_natively = worker.functions().serve
+        self._threads: list[threading.Thread] = []
+        self._reader, self._writer = os.pipe()
+        self.jobs: list[ctypes.Structure] = []
+        self.unstarted = self._take_the_rest()
+
+    def put(self, job: ctypes.Structure) -> None:
+        self.jobs.append(job)
+        os.write(self._writer, ctypes.addressof(job).to_bytes(_POINTER_BYTES, sys.byteorder))
+        if len(self._threads) < self._max_workers:
+            thread = threading.Thread(target=self._serve, name="hlocc-llvm", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def close(self) -> None:
+        """Drop the jobs that nobody has begun, and wait for the others."""
+        for _ in self.unstarted:
+            pass
+        for thread in self._threads:
+            thread.join()
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _take_the_rest(self) -> Iterator[int]:
+        os.write(self._writer, bytes(_POINTER_BYTES * (self._max_workers + 1)))  # a null job stops each taker
+        while job_address := int.from_bytes(os.read(self._reader, _POINTER_BYTES), sys.byteorder):
+            yield job_address
+
+    def _serve(self) -> None:
+        with _borrow_target(self._machine) as target:
+            self._serve_natively(ctypes.byref(worker.Worker(target=_address(target), queue=self._reader)))

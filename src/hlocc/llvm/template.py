@@ -1,0 +1,30 @@
+"""Hand-written LLVM IR with named fields, for structures that Python and native code share."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import re
+
+_FIELD = re.compile(r"\b([A-Z]\w+)\(([%@][\w.]+)\)\.(\w+)")
+
+
+def structure(name: str, /, **fields: type) -> type[ctypes.Structure]:
+    return type(name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+def expand(text: str, *structures: type[ctypes.Structure]) -> str:
+    """Replace each `Structure(%pointer).field` by that field's address, and define `%Structure` as a type."""
+    by_name = {structure.__name__: structure for structure in structures}
+    lines = [f"%{name} = type {{ [{ctypes.sizeof(structure)} x i8] }}" for name, structure in by_name.items()]
+    numbers = itertools.count()
+
+    def address(match: re.Match[str]) -> str:
+        name, pointer, field = match.groups()
+        result = f"%{field}.{next(numbers)}"
+        lines.append(f"  {result} = getelementptr i8, ptr {pointer}, i64 {getattr(by_name[name], field).offset}")
+        return result
+
+    for line in text.splitlines():
+        lines.append(_FIELD.sub(address, line))
+    return "\n".join(lines) + "\n"

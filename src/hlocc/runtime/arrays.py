@@ -1,0 +1,51 @@
+"""NumPy arrays as compiled code needs them to lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hlocc.hlo.attributes import Array
+from hlocc.hlo.shapes import Dims, Shape
+from hlocc.runtime.blocks import ALIGNMENT
+
+
+def major_to_minor(shape: Shape) -> Dims:
+    return shape.layout.minor_to_major[::-1] if shape.layout else tuple(range(shape.rank))
+
+
+def strides_of(shape: Shape) -> list[int]:
+    strides, step = [0] * shape.rank, shape.dtype.bytes
+    for axis in reversed(major_to_minor(shape)):
+        strides[axis] = step
+        step *= max(shape.dims[axis], 1)
+    return strides
+
+
+def laid_out(array: Array, shape: Shape) -> Array:
+    """`array` if it is dense, aligned and in the order of the shape's layout, or else a copy that is."""
+    flags = (array.transpose(major_to_minor(shape)) if shape.layout else array).flags
+    return array if flags.c_contiguous and flags.aligned else copy_of(array, shape)
+
+
+def copy_of(array: Array, shape: Shape) -> Array:
+    order = major_to_minor(shape)
+    copy = array.transpose(order).copy()
+    return copy.transpose(np.argsort(order)) if shape.layout else copy
+
+
+def aligned_bytes(count: int) -> Array:
+    padded = np.empty(count + ALIGNMENT, np.uint8)
+    start = -address(padded) % ALIGNMENT
+    return padded[start : start + count]
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
+
+def nest(shape: Shape, leaves: Iterator[Any]) -> Any:
+    """The next leaves, in tuples as `shape` has them."""
+    return tuple([nest(element, leaves) for element in shape.elements]) if shape.is_tuple else next(leaves)
