@@ -16,10 +16,13 @@ from hlocc.hlo.attribute_text import CODECS
 from hlocc.hlo.attributes import Literal
 from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.graph import Computation, Instruction, Origin
+from hlocc.hlo.inference import NEEDS_STATED_SHAPE, infer, same
+from hlocc.hlo.limits import check_limits
 from hlocc.hlo.literal_text import read_array
 from hlocc.hlo.opcodes import OPCODES, Attribute, Opcode
 from hlocc.hlo.scanner import NAME, STRING, Scanner, suggestion
 from hlocc.hlo.shapes import Shape
+from hlocc.hlo.verifier import check_shape
 
 # In a shape, every lower-case word is followed by `[`. That finds its end without counting brackets.
 _SHAPE = r"(?:[^a-z=%\"]++|(?<=[<(:])[a-z=]\w*+(?!\s*+\[)|[a-z]\w*+\s*+\[)*+"
@@ -32,6 +35,7 @@ _MORE_VALUE = re.compile(_FLAT_VALUE)
 _UP_TO_DELIMITER = re.compile(r"(?:[^,()]++|(?<=nan)\(\w++\))*+")
 _ASYNC_SUGAR = re.compile(r"(.+)-(start|update|done)")
 _BRANCHES = {name: Attribute(name, "computation") for name in ("true_computation", "false_computation")}
+_UNSTATED = Shape(TOKEN)
 
 Annotations = tuple[tuple[str, str], ...]
 
@@ -55,8 +59,8 @@ class InstructionParser(Scanner):
             start = head.start(2)
             if name in scope:
                 raise ParseError(f"{name} is defined twice", self.span(*head.span(2)))
-            shape = shapes.get(shape_text) or self._new_shape(head)
             row = OPCODES.get(opcode) or self._wrapped_row(head)
+            shape = shapes.get(shape_text) or self._new_shape(head)
 
             if closed:
                 self.position = head.end()
@@ -80,6 +84,8 @@ class InstructionParser(Scanner):
                     operands = self._within(head.start(5) - 1).operands()
 
             origin = Origin(name, Span(source, start, end), annotations)
+            if shape is _UNSTATED:
+                shape = _inferred_shape(opcode, operands, attributes, origin)
             instruction = Instruction(opcode, shape, operands, attributes, origin)
             scope[name] = instruction = instruction if opcode in OPCODES else _unsugar(instruction, row)
             if is_root:
@@ -106,6 +112,8 @@ class InstructionParser(Scanner):
         return self.expected("an opcode")
 
     def _new_shape(self, head: re.Match[str]) -> Shape:
+        if not head[3] and head[4] in OPCODES and head[4] not in NEEDS_STATED_SHAPE:
+            return _UNSTATED
         self.position = head.start(3)
         shape = self._shapes[head[3]] = self.shape()
         if self.skip_space() != head.start(4):
@@ -230,7 +238,7 @@ class _Pieces(Scanner):
         if operand is None:
             hint = suggestion(name, self.parser.scope)
             raise ParseError(f"{name} is not defined earlier in this computation", self.span(start), hint)
-        if stated and stated != operand.shape and stated.without_layout() != operand.shape.without_layout():
+        if stated and not same(stated, operand.shape):
             raise ShapeError(f"{name} is {operand.shape}, not {stated}", self.span(start))
         return operand
 
@@ -276,6 +284,16 @@ def _literal(shape: Shape, text: str, at: Span) -> Literal | None:
         return Literal(read_array(text, shape))
     except ValueError as error:
         raise ParseError(f"bad {shape} constant: {error}", at) from None
+
+
+def _inferred_shape(opcode: str, operands: Sequence[Instruction], attributes: dict[str, Any], origin: Origin) -> Shape:
+    """The shape of an instruction that states none. A contraction then gives its first operand's type."""
+    for operand in operands:
+        check_shape(operand)  # rules rely on that, and the verifier has yet to run
+    guess = Shape(operands[0].dtype) if operands else _UNSTATED
+    shape = infer(Instruction(opcode, guess, operands, attributes, origin))
+    check_limits(shape, origin.span)
+    return shape
 
 
 def _unsugar(sugared: Instruction, row: Opcode) -> Instruction:

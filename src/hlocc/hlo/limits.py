@@ -1,7 +1,30 @@
 """Limits on input, far above real use. Within them, no stage runs out of stack or overflows a 64-bit index."""
 
+from __future__ import annotations
+
+import math
+
+from hlocc.errors import Span, UnsupportedError
+from hlocc.hlo.shapes import Shape
+
 MAX_SOURCE_BYTES = 1 << 31
 MAX_RANK = 64  # NumPy's own limit
 MAX_ELEMENTS = 1 << 56  # in one array, counting an empty dimension as 1
 MAX_TUPLE_DEPTH = 64
+MAX_TUPLE_ELEMENTS = 1 << 20  # at all depths together
 MAX_CALL_DEPTH = 100
+
+
+def check_limits(shape: Shape, at: Span | None) -> None:
+    level, count = [shape], 0
+    for _ in range(MAX_TUPLE_DEPTH + 1):
+        for part in level:
+            if part.rank > MAX_RANK:
+                raise UnsupportedError(f"this shape has more than {MAX_RANK} dimensions", at)
+            if math.prod(filter(None, part.dims)) > MAX_ELEMENTS:
+                raise UnsupportedError(f"this shape has more than {MAX_ELEMENTS:,} elements", at)
+            if (count := count + len(part.elements)) > MAX_TUPLE_ELEMENTS:
+                raise UnsupportedError(f"this tuple has more than {MAX_TUPLE_ELEMENTS:,} elements", at)
+        if not (level := [element for part in level for element in part.elements]):
+            return
+    raise UnsupportedError(f"tuples nest more than {MAX_TUPLE_DEPTH} deep", at)

@@ -45,6 +45,8 @@ def _words(text: str, dims: Dims, words_per_value: int) -> list[str]:
         raise ValueError(f"expected {math.prod(dims)} values, found {len(words) // words_per_value}")
     if not dims and "{" not in text:
         return words
+    if 0 in dims:  # braces nest no deeper than the first empty dimension
+        dims = dims[: dims.index(0) + 1]
     braces = _NOT_BRACES.sub("", text)
     nested = "{}" if dims else ""
     for size in reversed(dims[:-1]):

@@ -51,11 +51,6 @@ class Opcode:
     def required(self) -> frozenset[str]:
         return frozenset(name for name, default in self.blank.items() if default is REQUIRED)
 
-    @cached_property
-    def calls(self) -> bool:
-        """Whether its attributes can name computations."""
-        return any(row.kind in ("computation", "computations") for row in self.attributes.values())
-
 
 OPCODES: dict[str, Opcode] = {}
 
@@ -262,3 +257,6 @@ _op("send", 2, ANYTHING, _CHANNEL, _flag("is_host_transfer"))
 _op("recv send-done recv-done", 1, ANYTHING, _CHANNEL, _flag("is_host_transfer"))
 
 ELEMENTWISE = frozenset(name for name, row in OPCODES.items() if row.elementwise)
+CALLERS = frozenset(
+    name for name, row in OPCODES.items() if any(a.kind.startswith("computation") for a in row.attributes.values())
+)

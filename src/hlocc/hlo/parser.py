@@ -6,9 +6,10 @@ import re
 
 from hlocc.errors import ParseError, ShapeError, Source, Span, UnsupportedError
 from hlocc.hlo.graph import Alias, Computation, Instruction, Module
+from hlocc.hlo.inference import same
 from hlocc.hlo.instruction_parser import InstructionParser
 from hlocc.hlo.limits import MAX_CALL_DEPTH
-from hlocc.hlo.opcodes import OPCODES, Attribute
+from hlocc.hlo.opcodes import CALLERS, Attribute
 from hlocc.hlo.scanner import STRING, Scanner, without_comments
 from hlocc.hlo.shapes import Shape
 
@@ -19,10 +20,7 @@ _TABLES = re.compile(
     rf"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+)++"
 )
 _ALIASES = Attribute("input_output_alias", "aliasing")
-_CALLERS = frozenset(name for name, row in OPCODES.items() if row.calls)
 _TRANSFERS = frozenset({"infeed", "outfeed", "send", "recv"})
-
-Signature = tuple[tuple[Shape, ...], Shape]
 
 
 def parse(source: Source) -> Module:
@@ -70,7 +68,7 @@ class _ModuleParser(InstructionParser):
         entry = self._computations()
         return Module(name or entry.name, entry, aliases, entry_layout, annotations, tables)
 
-    def _entry_layout(self, start: int) -> Signature:
+    def _entry_layout(self, start: int) -> tuple[tuple[Shape, ...], Shape]:
         scanner = Scanner(self.source, self.text, start)
         scanner.expect("{")
         parameters = tuple(scanner.sequence("(", scanner.shape))
@@ -95,7 +93,7 @@ class _ModuleParser(InstructionParser):
             if is_entry and entry:
                 raise ParseError(f"a second ENTRY: {entry.name} is the first", at)
             last = self.computations[name] = self._computation(name, at)
-            callers = (i for i in self.scope.values() if i.opcode in _CALLERS)
+            callers = (i for i in self.scope.values() if i.opcode in CALLERS)
             depths[last] = max((_depth(callee, depths) for i in callers for callee in i.called()), default=0) + 1
             if depths[last] > MAX_CALL_DEPTH:
                 raise UnsupportedError(f"calls nest more than {MAX_CALL_DEPTH} deep", at)
@@ -103,7 +101,7 @@ class _ModuleParser(InstructionParser):
         return entry or last
 
     def _computation(self, name: str, at: Span) -> Computation:
-        signature = self._signature() if self.at("(") else None
+        result = self._signature() if self.at("(") else None
         self.expect("{")
         root = self.instructions()
         for key, _, start in self.settings():
@@ -112,21 +110,23 @@ class _ModuleParser(InstructionParser):
         body = list(self.scope.values())
         if not body:
             raise ParseError(f"computation {name} is empty", at)
-        effects = tuple(i for i in body if (i.opcode in _CALLERS or i.opcode in _TRANSFERS) and i.has_effect)
-        computation = Computation(name, _parameters(body), root or body[-1], effects)
-        if signature:
-            _check_signature(computation, signature, at)
-        return computation
+        effects = tuple(i for i in body if (i.opcode in CALLERS or i.opcode in _TRANSFERS) and i.has_effect)
+        root = root or body[-1]
+        if result and not same(result, root.shape):
+            raise ShapeError(f"this is {root.shape}, but the signature of {name} says {result}", root.span)
+        return Computation(name, _parameters(body), root, effects)
 
-    def _signature(self) -> Signature:
+    def _signature(self) -> Shape:
+        """Returns the result's shape. As in XLA, the list of parameters need not match the body."""
+
         def parameter() -> Shape:
             self.name("a parameter's name")
             self.expect(":")
             return self.shape()
 
-        parameters = tuple(self.sequence("(", parameter))
+        self.sequence("(", parameter)
         self.expect("->")
-        return parameters, self.shape()
+        return self.shape()
 
 
 def _depth(callee: Computation, depths: dict[Computation, int]) -> int:
@@ -142,15 +142,3 @@ def _parameters(body: list[Instruction]) -> tuple[Instruction, ...]:
         if parameter["number"] > number:
             raise ParseError(f"there is a parameter {parameter['number']}, but no parameter {number}", parameter.span)
     return tuple(parameters)
-
-
-def _check_signature(computation: Computation, signature: Signature, at: Span) -> None:
-    parameters, result = signature
-    if len(parameters) != len(computation.parameters):
-        counts = f"{len(parameters)} parameters, but its body has {len(computation.parameters)}"
-        raise ShapeError(f"the signature of {computation.name} lists {counts}", at)
-    for stated, instruction in zip((*parameters, result), (*computation.parameters, computation.root), strict=True):
-        if stated.without_layout() != instruction.shape.without_layout():
-            raise ShapeError(
-                f"{instruction.name} is {instruction.shape}, but the signature says {stated}", instruction.span
-            )

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from hlocc.errors import ParseError, Source, Span, UnsupportedError
 from hlocc.hlo.dtypes import DTYPES, TOKEN
-from hlocc.hlo.limits import MAX_ELEMENTS, MAX_RANK, MAX_TUPLE_DEPTH
+from hlocc.hlo.limits import MAX_TUPLE_DEPTH, check_limits
 from hlocc.hlo.shapes import Dims, Layout, Shape, tuple_shape
 
 T = TypeVar("T")
@@ -145,10 +144,7 @@ class Scanner:
             at = self.span(start, start + len(type_name))
             raise ParseError(f"unknown element type {type_name}", at, suggestion(type_name, DTYPES))
         dims, dynamic = self._dimensions()
-        if len(dims) > MAX_RANK:
-            raise UnsupportedError(f"this shape has more than {MAX_RANK} dimensions", self.span(start))
-        if math.prod(filter(None, dims)) > MAX_ELEMENTS:
-            raise UnsupportedError(f"this shape has more than {MAX_ELEMENTS:,} elements", self.span(start))
+        check_limits(Shape(dtype, dims), self.span(start))
         if dtype is TOKEN and dims:
             raise ParseError("a token has no dimensions", self.span(start))
         return Shape(dtype, dims, self._layout(len(dims)), (), dynamic)
