@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
+import threading
+from contextlib import suppress
 from pathlib import Path
+
+_current_core = ctypes.PyDLL(None).sched_getcpu
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, or fewer if its container has a quota."""
     return max(1, math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+def keep_off_this_core(thread: threading.Thread) -> None:
+    """Linux likes to wake a thread on its waker's core and leave it there, where a worker is no help."""
+    assert thread.native_id
+    with suppress(OSError):  # there may be no other core
+        os.sched_setaffinity(thread.native_id, os.sched_getaffinity(0) - {_current_core()})
 
 
 @functools.cache

@@ -120,6 +120,7 @@ class _Queue:
         if len(self._threads) < self._max_workers:
             thread = threading.Thread(target=self._serve, name="hlocc-llvm", daemon=True)
             thread.start()
+            host.keep_off_this_core(thread)
             self._threads.append(thread)
 
     def close(self) -> None:

@@ -84,7 +84,7 @@ define internal ptr @program_of(ptr %self) alwaysinline {{
   ret ptr %program
 }}
 
-; `executable(*arguments)`. Whatever cannot be read where it lies goes to Python, which converts it or says what is wrong.
+; `executable(*arguments)`. What cannot be read where it lies goes to Python, which converts it or says what is wrong.
 define ptr @hlocc_call(ptr %self, ptr %arguments, i64 %count, ptr %keywords) {{
 entry:
   %program = call ptr @program_of(ptr %self)

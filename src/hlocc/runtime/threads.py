@@ -24,6 +24,8 @@ Call = structure(
     next_poll=c_int64,  # in nanoseconds; 0 before the first poll
 )
 
+_CORE_SET_BYTES = 128  # cpu_set_t
+
 # Padding keeps what different threads write 128 bytes apart, since processors fetch cache lines in pairs.
 Pool = structure(
     "Pool",
@@ -36,8 +38,19 @@ Pool = structure(
     count_padding=c_byte * 120,
     busy=c_int64,
     workers=c_int64,
+    lock_padding=c_byte * 112,
+    caller_core=c_int64,  # counted from 1, so that 0 is none
+    other_cores=c_byte * _CORE_SET_BYTES,
 )
-Seat = structure("Seat", share=c_int64, share_padding=c_byte * 120, parked=c_int64, semaphore=c_byte * 120)
+Seat = structure(
+    "Seat",
+    share=c_int64,
+    share_padding=c_byte * 120,
+    parked=c_int64,
+    thread=c_int64,
+    avoided_core=c_int64,
+    semaphore=c_byte * 104,
+)
 
 STRUCTURES = (Call, Pool, Seat)
 
@@ -45,8 +58,7 @@ STRUCTURES = (Call, Pool, Seat)
 _BITS = 24
 _MASK = (1 << _BITS) - 1
 
-_SPIN_NS = 500_000  # before a worker parks. Waking it costs the caller 5 us, and the worker 50 us.
-_POLITE_NS = 50_000  # before a spinning thread starts to offer its core to others
+_SPIN_NS = 300_000  # before a worker parks. Waking it costs the caller 5 us, and the worker 50 us.
 _POLL_NS = 50_000_000
 
 _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
@@ -131,6 +143,7 @@ alone:
   ret void
 describe:
   %threads = call i64 @hire(i64 %wanted)
+  call void @note_caller_core()
   store ptr %kernel, ptr Pool(@pool).kernel
   store ptr %buffers, ptr Pool(@pool).buffers
   store ptr %scratches, ptr Pool(@pool).scratches
@@ -195,7 +208,10 @@ work:
   br label %join
 join:
   %finished = call i1 @spin(ptr Pool(@pool).unfinished, i1 false)
-  br i1 %finished, label %done, label %join
+  br i1 %finished, label %done, label %yield
+yield:  ; the worker that is late may be waiting for a core
+  call i32 @sched_yield()
+  br label %join
 done:
   ret void
 }}
@@ -277,8 +293,8 @@ define internal i1 @spin(ptr %word, i1 %is_share) alwaysinline {{
 entry:
   br label %look
 look:
-  %turn = phi i64 [0, %entry], [%next_turn, %rest], [%next_turn, %check_time], [%next_turn, %yield]
-  %since = phi i64 [0, %entry], [%since, %rest], [%start, %check_time], [%start, %yield]
+  %turn = phi i64 [0, %entry], [%next_turn, %rest], [%next_turn, %check_time]
+  %since = phi i64 [0, %entry], [%since, %rest], [%start, %check_time]
   %value = load atomic i64, ptr %word acquire, align 8
   %tasks = call i64 @tasks_in(i64 %value)
   %has_tasks = icmp ne i64 %tasks, 0
@@ -296,10 +312,6 @@ check_time:
   %is_first = icmp eq i64 %since, 0
   %start = select i1 %is_first, i64 %now, i64 %since
   %waited = sub i64 %now, %start
-  %is_long = icmp sgt i64 %waited, {_POLITE_NS}
-  br i1 %is_long, label %yield, label %look
-yield:  ; the thread that we wait for may want this very core
-  call i32 @sched_yield()
   %too_long = icmp sgt i64 %waited, {_SPIN_NS}
   br i1 %too_long, label %done, label %look
 done:
@@ -313,6 +325,9 @@ _WORKERS = f"""
 declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
+declare i32 @pthread_setaffinity_np(i64, i64, ptr)
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_getcpu()
 declare i32 @sem_init(ptr, i32, i32)
 declare i32 @sem_post(ptr)
 declare i32 @sem_wait(ptr)
@@ -320,7 +335,6 @@ declare i32 @sem_wait(ptr)
 ; Start workers until there are `wanted` threads, the caller included. Returns how many of them there are.
 define internal i64 @hire(i64 %wanted) {{
 entry:
-  %thread = alloca i64
   br label %count
 count:
   %workers = load i64, ptr Pool(@pool).workers
@@ -336,14 +350,13 @@ watch:
   br label %start
 start:
   %seat = getelementptr %Seat, ptr @seats, i64 %threads
-  store i64 0, ptr Seat(%seat).parked
   call i32 @sem_init(ptr Seat(%seat).semaphore, i32 0, i32 0)
   %index = inttoptr i64 %threads to ptr
-  %error = call i32 @pthread_create(ptr %thread, ptr null, ptr @work, ptr %index)
+  %error = call i32 @pthread_create(ptr Seat(%seat).thread, ptr null, ptr @work, ptr %index)
   %failed = icmp ne i32 %error, 0
   br i1 %failed, label %done, label %started
 started:
-  %handle = load i64, ptr %thread
+  %handle = load i64, ptr Seat(%seat).thread
   call i32 @pthread_detach(i64 %handle)
   store i64 %threads, ptr Pool(@pool).workers
   br label %count
@@ -361,6 +374,32 @@ define internal void @forget_workers() {{
   call void @llvm.memset.p0.i64(ptr @seats, i8 0, i64 %bytes, i1 false)
   store i64 0, ptr Pool(@pool).workers
   store i64 0, ptr Pool(@pool).busy
+  store i64 0, ptr Pool(@pool).caller_core
+  ret void
+}}
+
+; Linux likes to wake a thread on its waker's core and leave it there, where a worker is no help. So workers may run
+; wherever the caller may, except where it is.
+define internal void @note_caller_core() alwaysinline {{
+  %number = call i32 @sched_getcpu()
+  %index = sext i32 %number to i64
+  %core = add i64 %index, 1
+  %known = load i64, ptr Pool(@pool).caller_core
+  %moved = icmp ne i64 %core, %known
+  %in_set = icmp ult i64 %index, {8 * _CORE_SET_BYTES}
+  %must_update = and i1 %moved, %in_set
+  br i1 %must_update, label %update, label %done
+update:
+  call i32 @sched_getaffinity(i32 0, i64 {_CORE_SET_BYTES}, ptr Pool(@pool).other_cores)
+  %word_index = lshr i64 %index, 6
+  %word_slot = getelementptr i64, ptr Pool(@pool).other_cores, i64 %word_index
+  %word = load i64, ptr %word_slot
+  %all_but_mine = call i64 @llvm.fshl.i64(i64 -2, i64 -2, i64 %index)
+  %others = and i64 %word, %all_but_mine
+  store i64 %others, ptr %word_slot
+  store atomic i64 %core, ptr Pool(@pool).caller_core release, align 8
+  br label %done
+done:
   ret void
 }}
 
@@ -376,9 +415,19 @@ define internal void @wake_followers(i64 %me, i64 %threads) alwaysinline {{
 
 define internal void @wake(i64 %index, i64 %threads) {{
   %is_wanted = icmp ult i64 %index, %threads
-  br i1 %is_wanted, label %look, label %done
-look:
+  br i1 %is_wanted, label %place, label %done
+place:
   %seat = getelementptr %Seat, ptr @seats, i64 %index
+  %core = load atomic i64, ptr Pool(@pool).caller_core acquire, align 8
+  %avoided = load atomic i64, ptr Seat(%seat).avoided_core monotonic, align 8
+  %is_placed = icmp eq i64 %core, %avoided
+  br i1 %is_placed, label %look, label %move
+move:  ; this fails, and changes nothing, if there is no other core
+  store atomic i64 %core, ptr Seat(%seat).avoided_core monotonic, align 8
+  %thread = load i64, ptr Seat(%seat).thread
+  call i32 @pthread_setaffinity_np(i64 %thread, i64 {_CORE_SET_BYTES}, ptr Pool(@pool).other_cores)
+  br label %look
+look:
   %parked = load atomic i64, ptr Seat(%seat).parked seq_cst, align 8
   %is_awake = icmp eq i64 %parked, 0
   br i1 %is_awake, label %done, label %post
