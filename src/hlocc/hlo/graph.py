@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hlocc.errors import Span
+from hlocc.hlo.opcodes import TRANSFERS
 from hlocc.hlo.shapes import Dims, Shape
 
 
@@ -86,7 +87,9 @@ class Instruction:
         """Whether it must run, once, even if nothing reads its result."""
         if not self.attributes:
             return False
-        return bool(self.attributes.get("custom_call_has_side_effect")) or any(c.effects for c in self.called())
+        if self.opcode in TRANSFERS or self.attributes.get("custom_call_has_side_effect"):
+            return True
+        return any(c.effects for c in self.called())
 
 
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:

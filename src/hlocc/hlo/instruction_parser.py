@@ -1,6 +1,6 @@
 """Parses instructions: `ROOT name = shape opcode(operands), key=value, ...`.
 
-One pattern cuts an instruction into pieces. Shapes, literals and attribute values recur, so each distinct text is
+One pattern cuts an instruction into pieces. Shapes, literals and settings recur, so each distinct text is
 read once.
 """
 
@@ -22,15 +22,17 @@ from hlocc.hlo.literal_text import read_array
 from hlocc.hlo.opcodes import OPCODES, Attribute, Opcode
 from hlocc.hlo.scanner import NAME, STRING, Scanner, suggestion
 from hlocc.hlo.shapes import Shape
-from hlocc.hlo.verifier import check_shape
 
 # In a shape, every lower-case word is followed by `[`. That finds its end without counting brackets.
 _SHAPE = r"(?:[^a-z=%\"]++|(?<=[<(:])[a-z=]\w*+(?!\s*+\[)|[a-z]\w*+\s*+\[)*+"
-_INSTRUCTION = re.compile(
-    rf"\s*+(ROOT\s++)?%?({NAME})\s*+=\s*+({_SHAPE})([a-z][a-z0-9\-]*+)\s*+\(([^()]*+)(?:(\))(?=\s*+(,)?))?"
-)
 _FLAT_VALUE = rf'(?:[^\s,"(){{}}\[\]]++|{STRING}|\{{(?:[^"(){{}}]++|{STRING})*+\}})*+'
+# The last two groups are absent when brackets nest, inside the parentheses or among the settings.
+_INSTRUCTION = re.compile(
+    rf"\s*+(?P<root>ROOT\s++)?%?(?P<name>{NAME})\s*+=\s*+(?P<shape>{_SHAPE})(?P<opcode>[a-z][a-z0-9\-]*+)\s*+"
+    rf'\((?P<inside>[^()]*+)(?:(?P<closed>\))(?:(?P<settings>(?:, {NAME}={_FLAT_VALUE})*+)(?!\s*+[,({{\["]))?)?'
+)
 _ATTRIBUTE = re.compile(rf"\s*+,\s*+({NAME})\s*+=\s*+({_FLAT_VALUE})(?=\s*+([,({{\[\"])?)")
+_COMMA = re.compile(r"\s*+,")
 _MORE_VALUE = re.compile(_FLAT_VALUE)
 _UP_TO_DELIMITER = re.compile(r"(?:[^,()]++|(?<=nan)\(\w++\))*+")
 _ASYNC_SUGAR = re.compile(r"(.+)-(start|update|done)")
@@ -42,55 +44,58 @@ Annotations = tuple[tuple[str, str], ...]
 
 class InstructionParser(Scanner):
     def __init__(self, source: Source, text: str, position: int) -> None:
-        super().__init__(source, text, position)
+        super().__init__(source, text, position, {})
         self.computations: dict[str, Computation] = {}
         self.scope: dict[str, Instruction] = {}  # the instructions of the computation being read
-        self._shapes: dict[str, Shape] = {}
+        self._settings: dict[tuple[str, str], tuple[dict[str, Any], Annotations]] = {}
         self._literals: dict[tuple[Shape, str], Literal] = {}
         self._values: dict[tuple[Attribute, str], Any] = {}
 
     def instructions(self) -> Instruction | None:
         """Read a computation's body into `scope`, up to and including its `}`. Returns the one marked ROOT."""
-        text, source, shapes = self.text, self.source, self._shapes
+        text, source, shapes, known_settings = self.text, self.source, self.shapes, self._settings
         scope = self.scope = {}
         root = None
         while head := _INSTRUCTION.match(text, self.position):
-            is_root, name, shape_text, opcode, inside, closed, comma = head.groups()
-            start = head.start(2)
+            is_root, name, shape_text, opcode, inside, closed, settings = head.groups()
             if name in scope:
-                raise ParseError(f"{name} is defined twice", self.span(*head.span(2)))
-            row = OPCODES.get(opcode) or self._wrapped_row(head)
+                raise ParseError(f"{name} is defined twice", self.span(*head.span("name")))
             shape = shapes.get(shape_text) or self._new_shape(head)
-
             if closed:
+                end = head.end("closed")
+            else:
+                self.position = head.start("inside") - 1
+                self.skip_brackets()
+                end, inside = self.position, text[head.start("inside") : self.position - 1]
+
+            if known := known_settings.get((opcode, settings)):
                 self.position = head.end()
             else:
-                self.position = head.start(5) - 1
-                self.skip_brackets()
-                inside = text[head.start(5) : self.position - 1]
-                comma = text.startswith(",", Scanner(source, text, self.position).skip_space())
-            end = self.position
-            attributes, annotations = self._attributes(row, head) if comma or row.attributes else ({}, ())
+                self.position = end
+                known = self._attributes(head)
+                if settings is not None and self.position == head.end():
+                    known_settings[opcode, settings] = known
+            attributes, annotations = known
 
             operands: Sequence[Instruction] = ()
             if opcode == "parameter":
-                attributes = {"number": self._parameter_number(inside, head.start(5))}
+                attributes = {"number": self._parameter_number(inside, head.start("inside"))}
             elif opcode == "constant":
-                opcode, operands, attributes = self._constant(shape, inside, head.start(5))
+                opcode, operands, attributes = self._constant(shape, inside, head.start("inside"))
             else:
                 try:
                     operands = [scope[word.strip("% \t\r\n")] for word in inside.split(",")]
-                except KeyError:
-                    operands = self._within(head.start(5) - 1).operands()
+                except KeyError:  # there are none, or they carry shapes, or one is wrong
+                    operands = self._within(head.start("inside") - 1).operands()
 
-            origin = Origin(name, Span(source, start, end), annotations)
+            origin = Origin(name, Span(source, head.start("name"), end), annotations)
             if shape is _UNSTATED:
                 shape = _inferred_shape(opcode, operands, attributes, origin)
             instruction = Instruction(opcode, shape, operands, attributes, origin)
-            scope[name] = instruction = instruction if opcode in OPCODES else _unsugar(instruction, row)
+            scope[name] = instruction = instruction if opcode in OPCODES else _unsugar(instruction, self._row(head))
             if is_root:
                 if root:
-                    raise ParseError(f"a second ROOT: {root.name} is the first", self.span(*head.span(2)))
+                    raise ParseError(f"a second ROOT: {root.name} is the first", self.span(*head.span("name")))
                 root = instruction
         if not self.accept("}"):
             raise self._bad_instruction()
@@ -112,19 +117,22 @@ class InstructionParser(Scanner):
         return self.expected("an opcode")
 
     def _new_shape(self, head: re.Match[str]) -> Shape:
-        if not head[3] and head[4] in OPCODES and head[4] not in NEEDS_STATED_SHAPE:
+        if not head["shape"] and self._row(head).name == head["opcode"] and head["opcode"] not in NEEDS_STATED_SHAPE:
             return _UNSTATED
-        self.position = head.start(3)
-        shape = self._shapes[head[3]] = self.shape()
-        if self.skip_space() != head.start(4):
+        self.position = head.start("shape")
+        shape = self.shapes[head["shape"]] = self.shape()
+        if self.skip_space() != head.start("opcode"):
             raise self.expected("an opcode")
         return shape
 
-    def _wrapped_row(self, head: re.Match[str]) -> Opcode:
-        """The row that gives the attributes of `OP-start`, `OP-update` or `OP-done`."""
-        sugar = _ASYNC_SUGAR.fullmatch(head[4])
+    def _row(self, head: re.Match[str]) -> Opcode:
+        """The row that gives an instruction's attributes. For `OP-start`, it is that of OP."""
+        opcode = head["opcode"]
+        if opcode in OPCODES:
+            return OPCODES[opcode]
+        sugar = _ASYNC_SUGAR.fullmatch(opcode)
         if not sugar or sugar[1] not in OPCODES or sugar[1] in ("parameter", "constant"):
-            raise ParseError(f"unknown opcode {head[4]}", self.span(*head.span(4)), suggestion(head[4], OPCODES))
+            raise ParseError(f"unknown opcode {opcode}", self.span(*head.span("opcode")), suggestion(opcode, OPCODES))
         return OPCODES[sugar[1] if sugar[2] == "start" else f"async-{sugar[2]}"]
 
     def _parameter_number(self, text: str, start: int) -> int:
@@ -140,6 +148,8 @@ class InstructionParser(Scanner):
             elements = pieces.constant(shape).operands
             pieces.expect(")")
             return "tuple", elements, {}
+        if shape.dims and text.strip() == "0":  # XLA sets the first element to a lone value, and the others to zero
+            return "broadcast", (ops.full(shape.dtype, (), 0),), {"dimensions": ()}
         literal = _literal(shape, text, self.span(start, start + len(text)))
         if literal:
             self._literals[shape, text] = literal
@@ -156,7 +166,8 @@ class InstructionParser(Scanner):
             if not value:
                 raise self.expected(f"a value for {key}")
             yield key, value, match.start(1)
-        if following == "," and self.accept(","):
+        if following == "," and _COMMA.match(self.text, self.position):
+            self.expect(",")
             self.name("an attribute")
             raise self.expected("'='")
 
@@ -169,7 +180,8 @@ class InstructionParser(Scanner):
         self.position = end
         return self.text[start:end]
 
-    def _attributes(self, row: Opcode, head: re.Match[str]) -> tuple[dict[str, Any], Annotations]:
+    def _attributes(self, head: re.Match[str]) -> tuple[dict[str, Any], Annotations]:
+        row = self._row(head)
         given: dict[str, Any] = {}
         annotations: Annotations = ()
         for key, text, start in self.settings():
@@ -194,7 +206,7 @@ class InstructionParser(Scanner):
         attributes = {**row.blank, **given}
         if len(attributes) != len(row.attributes) or not given.keys() >= row.required:
             missing = " and ".join(sorted(row.required - given.keys())) or "its branches given in one way"
-            raise ParseError(f"{row.name} needs {missing}", self.span(*head.span(4)))
+            raise ParseError(f"{row.name} needs {missing}", self.span(*head.span("opcode")))
         return attributes, annotations
 
     def value(self, attribute: Attribute, text: str) -> Any:
@@ -224,7 +236,7 @@ class _Pieces(Scanner):
     """Reads inside a piece of an instruction, and leaves the parser's position alone."""
 
     def __init__(self, parser: InstructionParser, position: int) -> None:
-        super().__init__(parser.source, parser.text, position)
+        super().__init__(parser.source, parser.text, position, parser.shapes)
         self.parser = parser
 
     def operands(self) -> list[Instruction]:
@@ -288,8 +300,6 @@ def _literal(shape: Shape, text: str, at: Span) -> Literal | None:
 
 def _inferred_shape(opcode: str, operands: Sequence[Instruction], attributes: dict[str, Any], origin: Origin) -> Shape:
     """The shape of an instruction that states none. A contraction then gives its first operand's type."""
-    for operand in operands:
-        check_shape(operand)  # rules rely on that, and the verifier has yet to run
     guess = Shape(operands[0].dtype) if operands else _UNSTATED
     shape = infer(Instruction(opcode, guess, operands, attributes, origin))
     check_limits(shape, origin.span)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from hlocc.errors import Span, UnsupportedError
-from hlocc.hlo.shapes import Shape
+from hlocc.hlo.shapes import Dims, Shape
 
 MAX_SOURCE_BYTES = 1 << 31
 MAX_RANK = 64  # NumPy's own limit
@@ -15,14 +15,19 @@ MAX_TUPLE_ELEMENTS = 1 << 20  # at all depths together
 MAX_CALL_DEPTH = 100
 
 
+def check_array_limits(dims: Dims, at: Span | None) -> None:
+    if len(dims) > MAX_RANK:
+        raise UnsupportedError(f"this shape has more than {MAX_RANK} dimensions", at)
+    if math.prod(filter(None, dims)) > MAX_ELEMENTS:
+        raise UnsupportedError(f"this shape has more than {MAX_ELEMENTS:,} elements", at)
+
+
 def check_limits(shape: Shape, at: Span | None) -> None:
+    """For shapes that are inferred, and so may be far larger than the text that implies them."""
     level, count = [shape], 0
     for _ in range(MAX_TUPLE_DEPTH + 1):
         for part in level:
-            if part.rank > MAX_RANK:
-                raise UnsupportedError(f"this shape has more than {MAX_RANK} dimensions", at)
-            if math.prod(filter(None, part.dims)) > MAX_ELEMENTS:
-                raise UnsupportedError(f"this shape has more than {MAX_ELEMENTS:,} elements", at)
+            check_array_limits(part.dims, at)
             if (count := count + len(part.elements)) > MAX_TUPLE_ELEMENTS:
                 raise UnsupportedError(f"this tuple has more than {MAX_TUPLE_ELEMENTS:,} elements", at)
         if not (level := [element for part in level for element in part.elements]):

@@ -43,7 +43,7 @@ def _words(text: str, dims: Dims, words_per_value: int) -> list[str]:
     words = text.replace(",", " ").replace("{", " ").replace("}", " ").split()
     if len(words) != math.prod(dims) * words_per_value:
         raise ValueError(f"expected {math.prod(dims)} values, found {len(words) // words_per_value}")
-    if not dims and "{" not in text:
+    if not dims and "{" not in text and "}" not in text:
         return words
     if 0 in dims:  # braces nest no deeper than the first empty dimension
         dims = dims[: dims.index(0) + 1]
@@ -53,8 +53,7 @@ def _words(text: str, dims: Dims, words_per_value: int) -> list[str]:
         nested = "{" + nested * min(size, len(braces) // len(nested) + 1) + "}"  # no longer than it takes to differ
     rows = _ROW.findall(text)
     if braces != nested or any(len(row.replace(",", " ").split()) != dims[-1] * words_per_value for row in rows):
-        if words or braces != "{}":
-            raise ValueError(f"the braces do not nest as the dimensions {list(dims)} do")
+        raise ValueError("the braces do not nest as the dimensions do")
     return words
 
 
@@ -83,6 +82,8 @@ def _read_floats(words: list[str], dtype: DType, has_payloads: bool) -> Array:
             words[index], payloads[index] = match[1], int(match[2], 16)
     wide = np.array(_each(float, words, dtype), np.float64)
     array = wide if dtype is F64 else _round(wide, words, dtype)
+    if (overflows := (np.isfinite(wide) > np.isfinite(array)).nonzero()[0]).size:
+        raise ValueError(f"{words[overflows[0]][:40]} is outside the range of {dtype}")
     for index, payload in payloads.items():
         mask = _payload_mask(dtype)
         if not 0 < payload <= mask:

@@ -260,3 +260,4 @@ ELEMENTWISE = frozenset(name for name, row in OPCODES.items() if row.elementwise
 CALLERS = frozenset(
     name for name, row in OPCODES.items() if any(a.kind.startswith("computation") for a in row.attributes.values())
 )
+TRANSFERS = frozenset({"infeed", "outfeed", "send", "recv"})  # these always have an effect

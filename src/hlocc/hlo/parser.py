@@ -9,7 +9,7 @@ from hlocc.hlo.graph import Alias, Computation, Instruction, Module
 from hlocc.hlo.inference import same
 from hlocc.hlo.instruction_parser import InstructionParser
 from hlocc.hlo.limits import MAX_CALL_DEPTH
-from hlocc.hlo.opcodes import CALLERS, Attribute
+from hlocc.hlo.opcodes import CALLERS, TRANSFERS, Attribute
 from hlocc.hlo.scanner import STRING, Scanner, without_comments
 from hlocc.hlo.shapes import Shape
 
@@ -20,7 +20,6 @@ _TABLES = re.compile(
     rf"(?:\s*+(?:FileNames|FunctionNames|FileLocations|StackFrames)\b(?:\s*+\d++\s*+(?:{STRING}|\{{[^{{}}]*+\}}))*+)++"
 )
 _ALIASES = Attribute("input_output_alias", "aliasing")
-_TRANSFERS = frozenset({"infeed", "outfeed", "send", "recv"})
 
 
 def parse(source: Source) -> Module:
@@ -69,7 +68,7 @@ class _ModuleParser(InstructionParser):
         return Module(name or entry.name, entry, aliases, entry_layout, annotations, tables)
 
     def _entry_layout(self, start: int) -> tuple[tuple[Shape, ...], Shape]:
-        scanner = Scanner(self.source, self.text, start)
+        scanner = Scanner(self.source, self.text, start, self.shapes)
         scanner.expect("{")
         parameters = tuple(scanner.sequence("(", scanner.shape))
         scanner.expect("->")
@@ -110,7 +109,7 @@ class _ModuleParser(InstructionParser):
         body = list(self.scope.values())
         if not body:
             raise ParseError(f"computation {name} is empty", at)
-        effects = tuple(i for i in body if (i.opcode in CALLERS or i.opcode in _TRANSFERS) and i.has_effect)
+        effects = tuple(i for i in body if (i.opcode in CALLERS or i.opcode in TRANSFERS) and i.has_effect)
         root = root or body[-1]
         if result and not same(result, root.shape):
             raise ShapeError(f"this is {root.shape}, but the signature of {name} says {result}", root.span)

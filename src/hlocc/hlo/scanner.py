@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from hlocc.errors import ParseError, Source, Span, UnsupportedError
+from hlocc.errors import Error, ParseError, Source, Span, UnsupportedError
 from hlocc.hlo.dtypes import DTYPES, TOKEN
-from hlocc.hlo.limits import MAX_TUPLE_DEPTH, check_limits
+from hlocc.hlo.limits import MAX_TUPLE_DEPTH, check_array_limits
 from hlocc.hlo.shapes import Dims, Layout, Shape, tuple_shape
 
 T = TypeVar("T")
@@ -23,10 +23,12 @@ _TOKEN = re.compile(r"%?[\w.\-]{1,40}|\S")
 _UP_TO_COMMENT = re.compile(rf'(?:[^"/]++|{STRING}|/(?![/*]))*+(//[^\n]*+|/\*[\s\S]*?(?:\*/|\Z))')
 _UP_TO_BRACKET = re.compile(rf'(?:[^"(){{}}\[\]]++|{STRING}|\[[\d,]*+\]|\{{[\d,]*+\}})*+')
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_DTYPE = re.compile(r"\s*+([a-z]\w*+)\s*+\[")
-_DIMENSION = re.compile(r"\s*+(<=)?\s*+([0-9]{1,30}+)\s*+([,\]])")
-# In `-> f32[8] {`, the brace opens a body. What follows the brace tells them apart.
-_LAYOUT = re.compile(r"\s*+\{([0-9,\s]*+)(?::([^{}]*+))?\}")
+# In `-> f32[8] {`, the brace opens a body and not a layout. What follows the brace tells them apart.
+_ARRAY_SHAPE = re.compile(
+    r"\s*+((?P<type>[a-z]\w*+)\s*+\[(?P<dims>[\w\s,<=?.\-]*+)(?P<closed>\])?"
+    r"(?:\s*+\{(?P<order>[0-9,\s]*+)(?::(?P<extras>[^{}]*+))?\})?)"
+)
+_DIMENSION = re.compile(r"\s*+(?:<=\s*+)?[0-9]{1,30}+\s*+")
 _TILES = re.compile(r"(?<![A-Z])T((?:\([0-9]{1,9}(?:,[0-9]{1,9})*\))+)")
 _LAYOUT_SUFFIX = re.compile(r"(?:(?:[A-SU-Z#*]|SC)\([\w,:+~]*\))*")
 
@@ -54,10 +56,11 @@ def suggestion(word: str, known: Iterable[str]) -> str | None:
 class Scanner:
     """Reads `text`, which is the source's without its comments, from `position` on."""
 
-    def __init__(self, source: Source, text: str, position: int = 0) -> None:
+    def __init__(self, source: Source, text: str, position: int, shapes: dict[str, Shape]) -> None:
         self.source = source
         self.text = text
         self.position = position
+        self.shapes = shapes  # those read so far, by their text
 
     def span(self, start: int, end: int | None = None) -> Span:
         return Span(self.source, start, self.position if end is None else end)
@@ -75,7 +78,8 @@ class Scanner:
         return match
 
     def skip_space(self) -> int:
-        self.match(_SPACE)
+        if self.text[self.position : self.position + 1].isspace():
+            self.match(_SPACE)
         return self.position
 
     def at(self, symbol: str) -> bool:
@@ -127,56 +131,53 @@ class Scanner:
             self.match(_UP_TO_BRACKET)
 
     def at_shape(self) -> bool:
-        return self.at("(") or _DTYPE.match(self.text, self.position) is not None
+        return self.at("(") or _ARRAY_SHAPE.match(self.text, self.position) is not None
 
     def shape(self, depth: int = 0) -> Shape:
-        if head := self.match(_DTYPE):
-            return self._array_shape(head[1], head.start(1))
+        if head := self.match(_ARRAY_SHAPE):
+            if head[1] not in self.shapes:
+                self.shapes[head[1]] = self._array_shape(head)
+            return self.shapes[head[1]]
         if not self.at("("):
             raise self.expected("a shape such as f32[2,3]")
         if depth == MAX_TUPLE_DEPTH:
             raise UnsupportedError(f"tuples nest more than {depth} deep", self.span(self.position, self.position + 1))
         return tuple_shape(self.sequence("(", lambda: self.shape(depth + 1)))
 
-    def _array_shape(self, type_name: str, start: int) -> Shape:
-        dtype = DTYPES.get(type_name)
+    def _array_shape(self, head: re.Match[str]) -> Shape:
+        dtype = DTYPES.get(head["type"])
         if dtype is None:
-            at = self.span(start, start + len(type_name))
-            raise ParseError(f"unknown element type {type_name}", at, suggestion(type_name, DTYPES))
-        dims, dynamic = self._dimensions()
-        check_limits(Shape(dtype, dims), self.span(start))
+            at = self.span(*head.span("type"))
+            raise ParseError(f"unknown element type {head['type']}", at, suggestion(head["type"], DTYPES))
+        sizes = head["dims"].split(",") if head["dims"].strip() else []
+        if not head["closed"] or not all(map(_DIMENSION.fullmatch, sizes)):
+            raise self._bad_dimensions(head.start("dims"))
+        dims = tuple([int(size.replace("<=", "").strip()) for size in sizes])
+        dynamic = tuple([d for d, size in enumerate(sizes) if "<" in size])
         if dtype is TOKEN and dims:
-            raise ParseError("a token has no dimensions", self.span(start))
-        return Shape(dtype, dims, self._layout(len(dims)), (), dynamic)
+            raise ParseError("a token has no dimensions", self.span(*head.span(1)))
+        check_array_limits(dims, self.span(*head.span(1)))
+        return Shape(dtype, dims, None if head["order"] is None else self._layout(head, len(dims)), (), dynamic)
 
-    def _dimensions(self) -> tuple[Dims, Dims]:
-        dims: list[int] = []
-        dynamic: list[int] = []
-        while match := self.match(_DIMENSION):
-            if match[1]:
-                dynamic.append(len(dims))
-            dims.append(int(match[2]))
-            if match[3] == "]":
-                return tuple(dims), tuple(dynamic)
-        if not dims and self.accept("]"):
-            return (), ()
+    def _bad_dimensions(self, start: int) -> Error:
+        self.position = start
+        while self.match(_DIMENSION):
+            if not self.accept(","):
+                return self.expected("',' or ']'")
         if self.at("?"):
             at = self.span(self.position, self.position + 1)
-            raise UnsupportedError("this dimension has no bound", at, "give it a size, or a bound such as <=128")
-        raise self.expected("a dimension's size, then ',' or ']'")
+            return UnsupportedError("this dimension has no bound", at, "give it a size, or a bound such as <=128")
+        return self.expected("a dimension's size")
 
-    def _layout(self, rank: int) -> Layout | None:
-        match = self.match(_LAYOUT)
-        if not match:
-            return None
-        at = self.span(match.start(1) - 1)
-        order = match[1].replace(",", " ").split()
+    def _layout(self, head: re.Match[str], rank: int) -> Layout | None:
+        at = self.span(head.start("order") - 1)
+        order = head["order"].replace(",", " ").split()
         if sorted(order) != sorted(map(str, range(rank))):
             raise ParseError(f"a layout must list each of the shape's {rank} dimensions once", at)
         minor_to_major = tuple(map(int, order))
-        if not match[2]:
+        if not head["extras"]:
             return None if minor_to_major == tuple(reversed(range(rank))) else Layout(minor_to_major)
-        suffix = "".join(match[2].split())
+        suffix = "".join(head["extras"].split())
         tiles: tuple[Dims, ...] = ()
         if tiling := _TILES.search(suffix):
             tiles = tuple(tuple(map(int, tile.split(","))) for tile in tiling[1][1:-1].split(")("))

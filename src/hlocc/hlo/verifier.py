@@ -14,7 +14,7 @@ The graph cannot hold a cycle or an undefined name, and the parser has seen to t
 from __future__ import annotations
 
 from hlocc.errors import ShapeError
-from hlocc.hlo.graph import Computation, Instruction, Module
+from hlocc.hlo.graph import Computation, Module
 from hlocc.hlo.inference import infer, same
 from hlocc.hlo.inference.rules import fault
 from hlocc.hlo.inference.structure import check_aliases
@@ -33,13 +33,6 @@ def verify(module: Module) -> None:
     _verify_header(module)
 
 
-def check_shape(op: Instruction) -> None:
-    """Invariants 1 to 4, for an instruction whose operands have passed."""
-    inferred = infer(op)
-    if inferred is not op.shape and not same(inferred, op.shape):
-        raise fault(op, f"this {op.opcode} gives {inferred.without_layout()}, not {op.shape}")
-
-
 def _verify_computation(computation: Computation) -> list[Computation]:
     """Returns those that it calls."""
     for number, parameter in enumerate(computation.parameters):
@@ -48,7 +41,9 @@ def _verify_computation(computation: Computation) -> list[Computation]:
     callees: list[Computation] = []
     effects = set(computation.effects)
     for op in computation.instructions[len(computation.parameters) :]:
-        check_shape(op)
+        inferred = infer(op)
+        if inferred is not op.shape and not same(inferred, op.shape):
+            raise fault(op, f"this {op.opcode} gives {inferred.without_layout()}, not {op.shape}")
         if op.opcode in CALLERS:
             callees += op.called()
             if op.has_effect and op not in effects:

@@ -84,7 +84,7 @@ def _collective_permute_start(op: Instruction) -> Shape:
     return tuple_shape((_like_operands(op), _like_operands(op), *op.shape.elements[2:]))
 
 
-@rule("all-reduce-done all-gather-done collective-permute-done")
+@rule("all-reduce-done all-gather-done collective-permute-done", stated=True)
 def _collective_done(op: Instruction) -> Shape:
     started = started_by(op, op.opcode.replace("-done", "-start"))
     return started if op.opcode == "all-reduce-done" else started.elements[1]
@@ -125,6 +125,6 @@ def _send_done(op: Instruction) -> Shape:
     return Shape(TOKEN)
 
 
-@rule("recv-done")
+@rule("recv-done", stated=True)
 def _recv_done(op: Instruction) -> Shape:
     return tuple_shape((started_by(op, "recv").elements[0], Shape(TOKEN)))

@@ -16,11 +16,11 @@ from hlocc.hlo.shapes import Dims, Shape, tuple_shape
 Rule = Callable[[Instruction], Shape]
 
 RULES: dict[str, Rule] = {}
-NEEDS_STATED_SHAPE: set[str] = set()  # opcodes whose operands and attributes do not settle their shape
+NEEDS_STATED_SHAPE: set[str] = set()  # opcodes whose shape the text cannot leave out
 
 
 def rule(opcodes: str, stated: bool = False) -> Callable[[Rule], Rule]:
-    """Make a function the rule for `opcodes`. With `stated`, it takes some of its answer from the stated shape."""
+    """Make a function the rule for `opcodes`. With `stated`, it reads the stated shape or needs verified operands."""
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(opcodes.split(), function))

@@ -117,7 +117,7 @@ def _async_start(op: Instruction) -> Shape:
     return tuple_shape((tuple_shape(arguments), check_callee(op, op["calls"], arguments), *op.shape.elements[2:]))
 
 
-@rule("async-update async-done")
+@rule("async-update async-done", stated=True)
 def _async_step(op: Instruction) -> Shape:
     started = started_by(op, "async-start", "async-update")
     return started if op.opcode == "async-update" else started.elements[1]
@@ -129,7 +129,7 @@ def _copy_start(op: Instruction) -> Shape:
     return tuple_shape((shape, shape, Shape(U32)))
 
 
-@rule("copy-done")
+@rule("copy-done", stated=True)
 def _copy_done(op: Instruction) -> Shape:
     return started_by(op, "copy-start").elements[0]
 
