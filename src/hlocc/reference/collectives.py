@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hlocc.errors import UnsupportedError
+from hlocc.hlo.attributes import Array
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape
 from hlocc.reference.evaluator import meaning
@@ -37,6 +38,17 @@ def _exchanged_with_itself(op: Instruction, shape: Shape, operands: Value) -> Va
     if sent != [leaf.dims for leaf in shape.leaves()]:
         raise UnsupportedError(f"this {op.opcode} needs more than one device", op.span)
     return nest(shape, leaves(operands))
+
+
+@meaning("ragged-all-to-all")
+def ragged_all_to_all(op: Instruction, x: Array, output: Array, *offsets_and_sizes: Array) -> Array:
+    """Copy runs of rows from `x` into `output`."""
+    sources, sizes, destinations, _ = (array.ravel().tolist() for array in offsets_and_sizes)
+    result = output.copy()
+    for source, size, destination in zip(sources, sizes, destinations, strict=True):
+        for row in range(max(0, -source, -destination), min(size, len(x) - source, len(result) - destination)):
+            result[destination + row] = x[source + row]
+    return result
 
 
 @meaning("collective-permute")

@@ -28,6 +28,34 @@ def dot(op: Instruction, lhs: Array, rhs: Array) -> Array:
     return convert((left @ right.swapaxes(1, 2)).reshape(batch + rows + columns), op.dtype)
 
 
+@meaning("ragged-dot")
+def ragged_dot(op: Instruction, lhs: Array, rhs: Array, group_sizes: Array) -> Array:
+    """One dimension of `lhs` is cut into groups. What lies past the last group counts as zero.
+
+    Groups of rows each meet their own part of `rhs`, and groups of contracted terms each give their own result.
+    """
+    [ragged], batch, contracting = op["lhs_ragged_dims"], op["lhs_batch_dims"], op["lhs_contracting_dims"]
+    if ragged in batch:
+        return dot(op, lhs, rhs)
+    free = tuple(d for d in range(lhs.ndim) if d not in batch + contracting)
+    order = batch + (contracting + free if ragged in contracting else free + contracting)
+    # The sizes may vary along the dimensions that come before the ragged one in `order`.
+    ends = np.cumsum(convert(group_sizes, S64), axis=-1)
+    group_of = (np.arange(lhs.shape[ragged])[:, np.newaxis] >= ends[..., np.newaxis, :]).sum(axis=-1)
+    group_of = group_of.reshape(group_of.shape + (1,) * (lhs.ndim - 1 - order.index(ragged)))
+    group_of = np.moveaxis(np.broadcast_to(group_of, [lhs.shape[d] for d in order]), range(lhs.ndim), order)
+
+    result = np.zeros(op.dims, op.dtype.numpy)
+    for group in range(ends.shape[-1]):
+        if ragged in contracting:
+            result[group] = dot(op, np.where(group_of == group, lhs, np.zeros_like(lhs)), rhs)
+        else:
+            products = dot(op, lhs, rhs.take([group], op["rhs_group_dims"][0])).reshape(op.dims)
+            rows = (group_of == group).any(axis=contracting).transpose(np.argsort(np.argsort(batch + free)))
+            result[rows] = products[rows]
+    return result
+
+
 def _as_matrices(x: Array, batch: Dims, contracting: Dims) -> tuple[Array, Dims, Dims]:
     """`x` as [batch, free, contracting], with the sizes of its batch and free dimensions."""
     free = tuple(d for d in range(x.ndim) if d not in batch + contracting)

@@ -18,7 +18,6 @@ from hlocc.reference.numbers import (
     native,
     to_bits,
     total_order_key,
-    type_of,
     widest,
 )
 
@@ -27,6 +26,8 @@ def arithmetic(function: Callable[..., Any]) -> Meaning:
     """The meaning that applies `function` to numbers that NumPy computes in, and rounds or wraps its result."""
 
     def apply(op: Instruction, *operands: Array) -> Array:
+        if op.dtype.bits >= 32 and not op.operands[0].dtype.is_complex:
+            return np.asarray(function(*operands))
         widen = widest if operands[0].dtype.kind == "c" else native
         return convert(function(*map(widen, operands)), op.dtype)
 
@@ -157,10 +158,3 @@ def count_leading_zeros(op: Instruction, x: Array) -> Array:
     for distance in (1, 2, 4, 8, 16, 32):  # Set every bit below the highest.
         bits = bits | (bits >> distance)
     return from_bits(op.dtype.bits - np.bitwise_count(bits), op.dtype)
-
-
-@meaning("mulhi", pointwise=True)
-def multiply_high(op: Instruction, x: Array, y: Array) -> Array:
-    """The upper half of the full product, which Python's integers have room for."""
-    product = np.multiply(native(x).astype(object), native(y).astype(object))
-    return convert(np.asarray(product >> op.dtype.bits, np.int64 if type_of(x).is_signed else np.uint64), op.dtype)

@@ -52,10 +52,13 @@ def evaluate_instruction(instruction: Instruction, operand_values: Sequence[Valu
 
 
 def evaluate_computation(computation: Computation, arguments: Sequence[Value]) -> Value:
-    values = dict(zip(computation.parameters, arguments, strict=True))
-    for instruction, apply, dead in _plan(computation).steps:
-        value = apply(instruction, *[values[operand] for operand in instruction.operands])
-        values[instruction] = value if type(value) is tuple else np.asarray(value)
+    plan = _plan(computation)
+    values = plan.constants.copy()
+    values.update(zip(computation.parameters, arguments, strict=True))
+    value_of = values.__getitem__
+    for instruction, apply, dead in plan.steps:
+        value = apply(instruction, *map(value_of, instruction.operands))
+        values[instruction] = np.asarray(value) if isinstance(value, np.generic) else value
         for operand in dead:
             del values[operand]
     return values[computation.root]
@@ -77,6 +80,9 @@ def evaluate_pointwise(computation: Computation, arrays: Sequence[Array]) -> lis
 
 
 class _Plan(NamedTuple):
+    """What need not be worked out again each time that a loop's body runs."""
+
+    constants: dict[Instruction, Value]  # and their broadcasts, which take no memory
     steps: list[tuple[Instruction, Meaning, list[Instruction]]]  # each with the operands that it is the last to read
     is_pointwise: bool  # whether arrays may stand in for its scalars
 
@@ -90,8 +96,13 @@ def _plan(computation: Computation) -> _Plan:
         body = computation.instructions[len(computation.parameters) :]
         last_reader = {operand: instruction for instruction in body for operand in instruction.operands}
         last_reader.pop(computation.root, None)
-        steps = [(i, _meaning_of(i), [x for x in set(i.operands) if last_reader.get(x) is i]) for i in body]
-        plan = _PLANS[computation] = _Plan(steps, all(map(_is_pointwise, body)))
+        plan = _Plan({}, [], all(map(_is_pointwise, body)))
+        for op in body:
+            if op.opcode in ("constant", "broadcast") and all(x in plan.constants for x in op.operands):
+                plan.constants[op] = _meaning_of(op)(op, *(plan.constants[x] for x in op.operands))
+            else:
+                plan.steps.append((op, _meaning_of(op), [x for x in set(op.operands) if last_reader.get(x) is op]))
+        _PLANS[computation] = plan
     return plan
 
 

@@ -23,9 +23,8 @@ def rounded_once(function: Callable[..., Any]) -> Meaning:
 def power(x: Array, y: Array) -> Array:
     if x.dtype.kind in "fc":
         # Given a lone exponent of 0.5, NumPy takes a square root, which differs at -0 and -inf.
-        return np.asarray(np.power(*(np.array(z, ndmin=1) for z in np.broadcast_arrays(x, y)))).reshape(
-            np.broadcast(x, y).shape
-        )
+        bases, exponents = np.broadcast_arrays(x, y)
+        return np.asarray(np.power(bases.flatten(), exponents.flatten()).reshape(bases.shape))
     wrapped = np.power(x.astype(np.uint64), y.astype(np.uint64)).astype(x.dtype)
     # A negative exponent gives a fraction, which truncates to 0, unless the base is 1 or -1.
     return np.where((y < 0) & (np.abs(x) != 1), 0, wrapped)

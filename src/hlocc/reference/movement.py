@@ -32,6 +32,8 @@ def iota(op: Instruction) -> Array:
 
 @meaning("broadcast")
 def broadcast(op: Instruction, x: Array) -> Array:
+    if x.ndim == 0:  # The same as below, several times sooner.
+        return np.ndarray(op.dims, x.dtype, x.copy(), strides=(0,) * len(op.dims))
     dims = list(op.dims)
     for size, dimension in zip(x.shape, op["dimensions"], strict=True):
         if dimension in op.shape.dynamic:

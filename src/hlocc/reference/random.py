@@ -14,7 +14,7 @@ from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Dims
 from hlocc.reference.evaluator import meaning
 from hlocc.reference.numbers import convert, from_bits, total_order_key, widest
-from hlocc.reference.values import Value
+from hlocc.reference.values import Value, zeros
 
 
 @meaning("rng-bit-generator")
@@ -38,6 +38,11 @@ def rng(op: Instruction, a: Array, b: Array) -> Array:
         return convert(widest(a) + widest(b) * np.sqrt(-2 * np.log1p(-u)) * np.cos(2 * np.pi * v), op.dtype)
     draws = convert(widest(a) + (widest(b) - widest(a)) * u, op.dtype)
     return np.where(total_order_key(draws) < total_order_key(b), draws, a)  # Rounding may have reached b.
+
+
+@meaning("rng-get-and-update-state")
+def rng_state(op: Instruction) -> Value:
+    return zeros(op.shape)
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
