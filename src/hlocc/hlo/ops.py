@@ -163,3 +163,18 @@ def inline(callee: Computation, arguments: Sequence[Instruction]) -> tuple[Instr
     for instruction in callee.instructions[len(copies) :]:
         copies[instruction] = instruction.with_operands([copies[operand] for operand in instruction.operands])
     return copies[callee.root], [copies[effect] for effect in callee.effects]
+
+
+def dot(
+    lhs: Instruction,
+    rhs: Instruction,
+    contracting: tuple[Sequence[int], Sequence[int]],
+    batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
+) -> Instruction:
+    """`contracting` and `batch` each give dimensions of the left operand, then of the right."""
+    dims = [lhs.dims[d] for d in batch[0]]
+    attributes: dict[str, Any] = {"operand_precision": ("highest", "highest"), "algorithm": None}
+    for side, x, summed, shared in zip(("lhs", "rhs"), (lhs, rhs), contracting, batch, strict=True):
+        dims += [n for d, n in enumerate(x.dims) if d not in summed and d not in shared]
+        attributes |= {f"{side}_batch_dims": tuple(shared), f"{side}_contracting_dims": tuple(summed)}
+    return Instruction("dot", Shape(lhs.dtype, tuple(dims)), (lhs, rhs), attributes)

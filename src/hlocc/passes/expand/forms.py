@@ -1,0 +1,70 @@
+"""Unusual spellings of common ops, brought to the one form that targets handle."""
+
+from __future__ import annotations
+
+from hlocc.hlo import ops
+from hlocc.hlo.dtypes import S32
+from hlocc.hlo.graph import Instruction
+from hlocc.hlo.shapes import Shape, tuple_shape
+from hlocc.passes.expand.building import build, pick, zeros
+from hlocc.passes.expand.registry import EXPANSIONS
+
+
+@EXPANSIONS.on("select", "clamp")
+def broadcast_scalar_operands(op: Instruction) -> Instruction | None:
+    if all(operand.dims == op.dims for operand in op.operands):
+        return None
+    return op.with_operands([x if x.dims else ops.broadcast(x, op.dims, ()) for x in op.operands])
+
+
+@EXPANSIONS.on("broadcast")
+def drop_stretched_dimensions(broadcast: Instruction) -> Instruction | None:
+    (x,), targets = broadcast.operands, broadcast["dimensions"]
+    kept = [target for target, size in zip(targets, x.dims, strict=True) if broadcast.dims[target] == size]
+    if len(kept) == len(targets):
+        return None
+    return ops.broadcast(ops.reshape(x, (broadcast.dims[d] for d in kept)), broadcast.dims, kept)
+
+
+@EXPANSIONS.on("dynamic-slice", "dynamic-update-slice")
+def split_vector_of_starts(op: Instruction) -> Instruction | None:
+    *arrays, starts = op.operands
+    if len(arrays) != (1 if op.opcode == "dynamic-slice" else 2) or not starts.dims:
+        return None
+    return op.with_operands([*arrays, *(pick(starts, 0, d) for d in range(starts.size))])
+
+
+@EXPANSIONS.on("real", "imag")
+def part_of_real(part: Instruction) -> Instruction | None:
+    (x,) = part.operands
+    if x.opcode == "complex":
+        return x.operands[part.opcode == "imag"]
+    if x.dtype.is_complex:
+        return None
+    return x if part.opcode == "real" else zeros(x.shape)
+
+
+def sorted_with_positions(x: Instruction, descending: bool) -> Instruction:
+    """A stable sort of the last dimension in the total order, so that of equal elements the first comes first."""
+    last = len(x.dims) - 1
+    positions = ops.iota(S32, x.dims, last)
+    precedes = ops.computation(
+        "precedes",
+        [Shape(x.dtype), Shape(x.dtype), Shape(S32), Shape(S32)],
+        lambda a, b, *_: ops.compare("GT" if descending else "LT", a, b, total_order=x.dtype.is_float),
+    )
+    shape = tuple_shape([x.shape, positions.shape])
+    return build("sort", shape, [x, positions], dimensions=(last,), is_stable=True, to_apply=precedes)
+
+
+@EXPANSIONS.on("topk")
+def expand_top_k(top: Instruction) -> Instruction:
+    ordered = ops.leaves(sorted_with_positions(top.operands[0], top["largest"]))
+    return ops.make_tuple(ops.slice_along(x, len(x.dims) - 1, 0, top["k"]) for x in ordered)
+
+
+@EXPANSIONS.on("custom-call")
+def custom_call_to_top_k(call: Instruction) -> Instruction | None:
+    if call["custom_call_target"] != "TopK":
+        return None
+    return build("topk", call.shape, call.operands, k=call.shape.elements[0].dims[-1])
