@@ -1,0 +1,153 @@
+"""exp and its relatives. All write x as n ln 2 + r, so that exp(x) is 2^n exp(r) with a small r."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hlocc.kernel.builder import Builder
+from hlocc.kernel.ir import Value
+from hlocc.kernel.math.coefficients import COTH, EXP
+from hlocc.kernel.math.floats import (
+    absolute,
+    at_least,
+    at_most,
+    exponent_bias,
+    fraction_bits,
+    from_bits,
+    polynomial,
+    to_bits,
+    whole_step,
+    with_sign_of,
+)
+from hlocc.kernel.math.outline import out_of_line
+from hlocc.kernel.math.pairs import Pair
+
+LN2 = math.log(2)
+# ln 2 in two parts, by the bits of the type. The first is short enough that any exponent times it is exact.
+LN2_PARTS = {32: (0.693145751953125, 1.4286068203094173e-06), 64: (0.6931471803691238, 1.9082149292705877e-10)}
+
+
+class Reduced(NamedTuple):
+    r: Value
+    parts: Pair  # r before it was rounded, but for a factor: r = high - ln2_low * low
+    scale: Value  # the bits of 2^(n + offset)
+
+
+def _reduce(b: Builder, x: Value, offset: int = 0) -> Reduced:
+    step = whole_step(x) + exponent_bias(x) + offset
+    shifted = b.multiply_add(x, 1 / LN2, step)
+    n = shifted - step
+    high, low = LN2_PARTS[x.type.bits]
+    rough = b.multiply_add(n, -high, x)
+    return Reduced(b.multiply_add(n, -low, rough), Pair(rough, n), to_bits(b, shifted) << fraction_bits(x))
+
+
+def _rounding_of(b: Builder, reduced: Reduced) -> Value:
+    """What r lost when it was rounded."""
+    rough, n = reduced.parts
+    return b.multiply_add(n, -LN2_PARTS[n.type.bits][1], rough - reduced.r)
+
+
+def _curve(b: Builder, r: Value, lost: Value) -> Value:
+    """exp(r + lost) - 1 - r."""
+    return b.multiply_add(r * r, polynomial(b, r, EXP[r.type.bits]), b.multiply_add(lost, r, lost))
+
+
+def _headroom(x: Value) -> int:
+    """How far the scale is raised, and exp(r) lowered, so that the scale is normal even where the result is not."""
+    return fraction_bits(x) + 1
+
+
+def _factors(b: Builder, x: Value, low: Value | None = None) -> tuple[Value, Value]:
+    """A number and the bits of a power of two, whose product is exp(x + low). The power overflows a little early."""
+    # At this bound the scale's bits are all zero. So underflow is a product with 0, which no processor is slow at.
+    bounded = at_least(b, x, -(exponent_bias(x) + _headroom(x)) * LN2)
+    reduced = _reduce(b, bounded, _headroom(x))
+    r, lowering = reduced.r, 2.0 ** -_headroom(x)
+    if b.machine.has_fma and low is None:
+        return polynomial(b, r, [lowering * c for c in (1, 1, *EXP[x.type.bits])]), reduced.scale
+    lost = _rounding_of(b, reduced) if low is None else _rounding_of(b, reduced) + low
+    return (r + _curve(b, r, lost) + 1) * lowering, reduced.scale
+
+
+def exp(b: Builder, x: Value, low: Value | None = None) -> Value:
+    """exp(x + low), where `low` is finite and below the last bits of x."""
+    near_one, scale = _factors(b, x, low)
+    bias = exponent_bias(x)
+
+    def near_overflow() -> Value:
+        result = near_one * from_bits(b, scale - (64 << fraction_bits(x))) * 2.0**64
+        return b.select(b.compare("ogt", x, (bias + 2) * LN2), math.inf, result)
+
+    is_large = b.compare("ogt", x, (bias - _headroom(x)) * LN2)
+    return b.patch(near_one * from_bits(b, scale), is_large, near_overflow)
+
+
+def exp_for_f32(b: Builder, x: Value) -> Value:
+    """exp of an f64, with only the range and the precision that rounding to f32 needs."""
+    reduced = _reduce(b, at_most(b, at_least(b, x, -200), 200))
+    return polynomial(b, reduced.r, (1, 1, *EXP[32])) * from_bits(b, reduced.scale)
+
+
+def logistic(b: Builder, x: Value) -> Value:
+    near_one, scale = _factors(b, -absolute(b, x))
+    small = near_one * from_bits(b, scale)
+    # 1 / (1 + small) is 1 - share, and the rounding errors of a small share hardly reach the result.
+    share = small / (small + 1)
+    numerator = b.select(b.compare("olt", x, 0), small, 1)
+    return b.multiply_add(-numerator, share, numerator)
+
+
+def _unless_tiny(b: Builder, result: Value, x: Value) -> Value:
+    """For functions that are x itself near 0, where scaling would lose a subnormal's bits or a zero's sign."""
+    return b.select(b.compare("olt", absolute(b, x), 2.0**-60), x, result)
+
+
+def expm1(b: Builder, x: Value) -> Value:
+    # A quarter of the result is worked out, so that the scale stays finite wherever the result does.
+    reduced = _reduce(b, at_most(b, at_least(b, x, -40), (exponent_bias(x) + 2) * LN2), -2)
+    scale = from_bits(b, reduced.scale)
+    line = b.multiply_add(scale, reduced.r, scale - 0.25)
+    return _unless_tiny(b, b.multiply_add(scale, _curve(b, reduced.r, _rounding_of(b, reduced)), line) * 4, x)
+
+
+def _hyperbolic(b: Builder, x: Value, sign: int) -> Value:
+    """(exp(|x|) + sign exp(-|x|)) / 2. As in expm1, a quarter of it is worked out."""
+    reduced = _reduce(b, at_most(b, absolute(b, x), (exponent_bias(x) + 3) * LN2), -3)
+    r, lost = reduced.r, _rounding_of(b, reduced)
+    rising = from_bits(b, reduced.scale)
+    falling = sign / 64 / rising
+    curves = b.multiply_add(rising, _curve(b, r, lost), falling * _curve(b, -r, -lost))
+    return (b.multiply_add(rising - falling, r, curves) + (rising + falling)) * 4
+
+
+@out_of_line
+def sinh(b: Builder, x: Value) -> Value:
+    return _unless_tiny(b, with_sign_of(b, _hyperbolic(b, x, -1), x), x)
+
+
+@out_of_line
+def cosh(b: Builder, x: Value) -> Value:
+    return _hyperbolic(b, x, 1)
+
+
+def tanh(b: Builder, x: Value) -> Value:
+    """With |x| = n ln(2) / 2 + r, exp(2 |x|) is 2^n (C + r) / (C - r), where C = r coth r is a short polynomial.
+
+    So tanh |x| is N / (N + C - r), where N = (2^n - 1) (C + r) / 2 + r: one division, and nothing cancels.
+    """
+    bounded = at_most(b, absolute(b, x), 20)
+    step = whole_step(x) + exponent_bias(x) - 1
+    shifted = b.multiply_add(bounded, 2 / LN2, step)
+    n = shifted - step
+    if b.machine.has_fma:
+        r = b.multiply_add(n, -LN2 / 2, bounded)  # The error grows with n, but tanh flattens faster.
+    else:
+        high, low = LN2_PARTS[x.type.bits]
+        r = bounded - n * (high / 2) - n * (low / 2)
+    square = r * r
+    series = polynomial(b, square, COTH[x.type.bits])
+    growth = from_bits(b, to_bits(b, shifted) << fraction_bits(x)) - 0.5
+    numerator = b.multiply_add(growth, b.multiply_add(square, series, r), r) + growth
+    return with_sign_of(b, numerator / (numerator + b.multiply_add(square, series, -r) + 1), x)
