@@ -319,7 +319,7 @@ class Builder:
         if key not in _subroutines:
             inner = Builder(".".join([body.__name__, *map(str, types)]), self.machine)
             inner.finish(body(inner, *(inner.parameter("x", type) for type in types)))
-            _subroutines[key] = inner.function
+            _subroutines.setdefault(key, inner.function)  # another thread may have been quicker
         callee = _subroutines[key]
         self.function.callees[callee] = None
         return self.pure("call", callee.returns, arguments, callee)

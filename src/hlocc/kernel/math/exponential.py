@@ -21,7 +21,7 @@ from hlocc.kernel.math.floats import (
     with_sign_of,
 )
 from hlocc.kernel.math.outline import out_of_line
-from hlocc.kernel.math.pairs import Pair
+from hlocc.kernel.math.pairs import ordered_sum
 
 LN2 = math.log(2)
 # ln 2 in two parts, by the bits of the type. The first is short enough that any exponent times it is exact.
@@ -30,23 +30,22 @@ LN2_PARTS = {32: (0.693145751953125, 1.4286068203094173e-06), 64: (0.69314718036
 
 class Reduced(NamedTuple):
     r: Value
-    parts: Pair  # r before it was rounded, but for a factor: r = high - ln2_low * low
+    lost: Value  # what r lost when it was rounded
     scale: Value  # the bits of 2^(n + offset)
 
 
-def _reduce(b: Builder, x: Value, offset: int = 0) -> Reduced:
+def _reduce(b: Builder, x: Value, offset: int = 0, low: Value | None = None) -> Reduced:
     step = whole_step(x) + exponent_bias(x) + offset
     shifted = b.multiply_add(x, 1 / LN2, step)
     n = shifted - step
-    high, low = LN2_PARTS[x.type.bits]
-    rough = b.multiply_add(n, -high, x)
-    return Reduced(b.multiply_add(n, -low, rough), Pair(rough, n), to_bits(b, shifted) << fraction_bits(x))
-
-
-def _rounding_of(b: Builder, reduced: Reduced) -> Value:
-    """What r lost when it was rounded."""
-    rough, n = reduced.parts
-    return b.multiply_add(n, -LN2_PARTS[n.type.bits][1], rough - reduced.r)
+    ln2_high, ln2_low = LN2_PARTS[x.type.bits]
+    rough = b.multiply_add(n, -ln2_high, x)
+    if low is None:
+        r = b.multiply_add(n, -ln2_low, rough)
+        lost = b.multiply_add(n, -ln2_low, rough - r)
+    else:
+        r, lost = ordered_sum(rough, b.multiply_add(n, -ln2_low, low))
+    return Reduced(r, lost, to_bits(b, shifted) << fraction_bits(x))
 
 
 def _curve(b: Builder, r: Value, lost: Value) -> Value:
@@ -63,12 +62,11 @@ def _factors(b: Builder, x: Value, low: Value | None = None) -> tuple[Value, Val
     """A number and the bits of a power of two, whose product is exp(x + low). The power overflows a little early."""
     # At this bound the scale's bits are all zero. So underflow is a product with 0, which no processor is slow at.
     bounded = at_least(b, x, -(exponent_bias(x) + _headroom(x)) * LN2)
-    reduced = _reduce(b, bounded, _headroom(x))
-    r, lowering = reduced.r, 2.0 ** -_headroom(x)
+    r, lost, scale = _reduce(b, bounded, _headroom(x), low)
+    lowering = 2.0 ** -_headroom(x)
     if b.machine.has_fma and low is None:
-        return polynomial(b, r, [lowering * c for c in (1, 1, *EXP[x.type.bits])]), reduced.scale
-    lost = _rounding_of(b, reduced) if low is None else _rounding_of(b, reduced) + low
-    return (r + _curve(b, r, lost) + 1) * lowering, reduced.scale
+        return polynomial(b, r, [lowering * c for c in (1, 1, *EXP[x.type.bits])]), scale
+    return (r + _curve(b, r, lost) + 1) * lowering, scale
 
 
 def exp(b: Builder, x: Value, low: Value | None = None) -> Value:
@@ -109,13 +107,13 @@ def expm1(b: Builder, x: Value) -> Value:
     reduced = _reduce(b, at_most(b, at_least(b, x, -40), (exponent_bias(x) + 2) * LN2), -2)
     scale = from_bits(b, reduced.scale)
     line = b.multiply_add(scale, reduced.r, scale - 0.25)
-    return _unless_tiny(b, b.multiply_add(scale, _curve(b, reduced.r, _rounding_of(b, reduced)), line) * 4, x)
+    return _unless_tiny(b, b.multiply_add(scale, _curve(b, reduced.r, reduced.lost), line) * 4, x)
 
 
 def _hyperbolic(b: Builder, x: Value, sign: int) -> Value:
     """(exp(|x|) + sign exp(-|x|)) / 2. As in expm1, a quarter of it is worked out."""
     reduced = _reduce(b, at_most(b, absolute(b, x), (exponent_bias(x) + 3) * LN2), -3)
-    r, lost = reduced.r, _rounding_of(b, reduced)
+    r, lost = reduced.r, reduced.lost
     rising = from_bits(b, reduced.scale)
     falling = sign / 64 / rising
     curves = b.multiply_add(rising, _curve(b, r, lost), falling * _curve(b, -r, -lost))
@@ -139,13 +137,14 @@ def tanh(b: Builder, x: Value) -> Value:
     """
     bounded = at_most(b, absolute(b, x), 20)
     step = whole_step(x) + exponent_bias(x) - 1
-    shifted = b.multiply_add(bounded, 2 / LN2, step)
+    # Rounding errors count most just below a result of 1/4 or 1/2. The offset gives both a smaller n.
+    shifted = b.multiply_add(bounded, 2 / LN2, -0.25) + step
     n = shifted - step
-    if b.machine.has_fma:
+    if b.machine.has_fma and x.type.bits == 32:
         r = b.multiply_add(n, -LN2 / 2, bounded)  # The error grows with n, but tanh flattens faster.
     else:
         high, low = LN2_PARTS[x.type.bits]
-        r = bounded - n * (high / 2) - n * (low / 2)
+        r = b.multiply_add(n, -low / 2, b.multiply_add(n, -high / 2, bounded))
     square = r * r
     series = polynomial(b, square, COTH[x.type.bits])
     growth = from_bits(b, to_bits(b, shifted) << fraction_bits(x)) - 0.5

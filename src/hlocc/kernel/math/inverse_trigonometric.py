@@ -18,7 +18,7 @@ def _past_quarter_turns(b: Builder, count: Value, t: Value, series: Value) -> Va
     """count pi / 2 + t + t series, where count is a multiple of 1/2 up to 2."""
     high = HALF_PI[0] if t.type.bits == 64 else float(np.float32(HALF_PI[0]))
     small = b.multiply_add(t, series, count * (HALF_PI[0] - high + HALF_PI[1]))
-    return b.multiply_add(count, high, t + small)
+    return b.multiply_add(count, high, t) + small
 
 
 def _arc(b: Builder, x: Value) -> tuple[Value, Value, Value]:
