@@ -13,6 +13,7 @@ MAX_ELEMENTS = 1 << 56  # in one array, counting an empty dimension as 1
 MAX_TUPLE_DEPTH = 64
 MAX_TUPLE_ELEMENTS = 1 << 20  # at all depths together
 MAX_CALL_DEPTH = 100
+MAX_INSTRUCTIONS = 1 << 27  # with every call inlined
 
 
 def check_array_limits(dims: Dims, at: Span | None) -> None:

@@ -17,7 +17,8 @@ from hlocc.hlo.shapes import Dims, Shape
 
 _ROW = re.compile(r"\{([^{}]*+)\}")
 _NOT_BRACES = re.compile(r"[^{}]++")
-_COMPLEX = re.compile(r"\(\s*+([^\s,]++)\s*+,\s*+((?:[^\s(),]|\(\w++\))++)\s*+\)")
+_PART = r"\s*+((?:[^\s(),]|\(\w++\))++)\s*+"
+_COMPLEX = re.compile(rf"\({_PART},{_PART}\)")
 _NAN_PAYLOAD = re.compile(r"(-?nan)\((0x[0-9a-fA-F]+)\)")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 from hlocc.errors import ParseError, ShapeError, Source, Span, UnsupportedError
 from hlocc.hlo.graph import Alias, Computation, Instruction, Module
 from hlocc.hlo.inference import same
 from hlocc.hlo.instruction_parser import InstructionParser
-from hlocc.hlo.limits import MAX_CALL_DEPTH
+from hlocc.hlo.limits import MAX_CALL_DEPTH, MAX_INSTRUCTIONS
 from hlocc.hlo.opcodes import CALLERS, TRANSFERS, Attribute
 from hlocc.hlo.scanner import STRING, Scanner, without_comments
 from hlocc.hlo.shapes import Shape
@@ -48,6 +49,10 @@ def _parts(source: Source, text: str) -> list[tuple[int, int]]:
 
 
 class _ModuleParser(InstructionParser):
+    def __init__(self, source: Source, text: str, position: int) -> None:
+        super().__init__(source, text, position)
+        self._extents: dict[Computation, tuple[int, int]] = {}
+
     def module(self) -> Module:
         name = None
         aliases: tuple[Alias, ...] = ()
@@ -79,8 +84,7 @@ class _ModuleParser(InstructionParser):
     def _computations(self) -> Computation:
         """Read to the end, and return the entry: the computation so marked, or else the last."""
         entry = None
-        depths: dict[Computation, int] = {}
-        while not (self.at_end() and depths):
+        while not (self.at_end() and self.computations):
             if _HEADER.match(self.text, self.position):
                 raise self.expected("a computation", "a line of // ----- must separate modules")
             is_entry = self.match(_ENTRY)
@@ -92,12 +96,25 @@ class _ModuleParser(InstructionParser):
             if is_entry and entry:
                 raise ParseError(f"a second ENTRY: {entry.name} is the first", at)
             last = self.computations[name] = self._computation(name, at)
-            callers = (i for i in self.scope.values() if i.opcode in CALLERS)
-            depths[last] = max((_depth(callee, depths) for i in callers for callee in i.called()), default=0) + 1
-            if depths[last] > MAX_CALL_DEPTH:
-                raise UnsupportedError(f"calls nest more than {MAX_CALL_DEPTH} deep", at)
+            self._measure(last, self.scope.values(), at)
             entry = last if is_entry else entry
         return entry or last
+
+    def _measure(self, computation: Computation, body: Collection[Instruction], at: Span) -> tuple[int, int]:
+        """Note, and hold to the limits, how deep calls nest from here and how many instructions they stand for."""
+        depth, size = 1, len(body)
+        for callee in (callee for op in body if op.opcode in CALLERS for callee in op.called()):
+            # Only the wrappers that `OP-start` stands for are not yet measured.
+            callee_depth, callee_size = self._extents.get(callee) or self._measure(callee, callee.instructions, at)
+            depth, size = max(depth, callee_depth + 1), size + callee_size
+        if depth > MAX_CALL_DEPTH:
+            raise UnsupportedError(f"calls nest more than {MAX_CALL_DEPTH} deep", at)
+        if size > MAX_INSTRUCTIONS:
+            raise UnsupportedError(
+                f"this has more than {MAX_INSTRUCTIONS:,} instructions once its calls are inlined", at
+            )
+        self._extents[computation] = depth, size
+        return depth, size
 
     def _computation(self, name: str, at: Span) -> Computation:
         result = self._signature() if self.at("(") else None
@@ -126,11 +143,6 @@ class _ModuleParser(InstructionParser):
         self.sequence("(", parameter)
         self.expect("->")
         return self.shape()
-
-
-def _depth(callee: Computation, depths: dict[Computation, int]) -> int:
-    """How deep calls nest from `callee` down. Those not in `depths` are the wrappers that `OP-start` stands for."""
-    return depths.get(callee) or max((depths[inner] for inner in callee.root.called()), default=0) + 1
 
 
 def _parameters(body: list[Instruction]) -> tuple[Instruction, ...]:
