@@ -92,10 +92,10 @@ class Instruction:
         return any(c.effects for c in self.called())
 
 
-def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
-    """All that `roots` reach, operands first."""
+def post_order(roots: Iterable[Instruction], known: Iterable[Instruction] = ()) -> list[Instruction]:
+    """All that `roots` reach, operands first. The walk stops at `known`."""
     order: list[Instruction] = []
-    seen: set[Instruction] = set()
+    seen = set(known)
     stack: list[tuple[Instruction | None, Iterator[Instruction]]] = [(None, iter(roots))]
     while stack:
         for operand in stack[-1][1]:

@@ -227,6 +227,13 @@ class Expr:
             return self
         return Clamp(self, min(max(self.low, low), high), max(min(self.high, high), low)).expr
 
+    def unclamped(self) -> Expr:
+        """What this is wherever no clamp bites."""
+        if not any(isinstance(atom, Clamp) for atom, _ in self.terms):
+            return self
+        parts = [(a.inner.unclamped() if isinstance(a, Clamp) else a.expr, weight) for a, weight in self.terms]
+        return weighted_sum(parts, self.offset)
+
     def _split(self, divisor: int) -> tuple[Expr, Expr]:
         """`whole, rest` with self = divisor * whole + rest, where the least `rest` is in `0..divisor - 1`."""
         rest = Expr(tuple([term for term in self.terms if term[1] % divisor]), self.offset)

@@ -15,7 +15,7 @@ def strides_of(dims: Sequence[int]) -> list[int]:
 def flatten(index: Sequence[Expr], dims: Sequence[int]) -> Expr:
     if len(index) == 1:
         return index[0]
-    return _rejoin(weighted_sum(zip(index, strides_of(dims), strict=True)))
+    return rejoin(weighted_sum(zip(index, strides_of(dims), strict=True)))
 
 
 def unflatten(position: Expr, dims: Sequence[int]) -> Index:
@@ -52,11 +52,11 @@ def reshape(index: Index, dims: Sequence[int], new_dims: Sequence[int]) -> Index
     return tuple(result)
 
 
-def _rejoin(expr: Expr) -> Expr:
+def rejoin(expr: Expr) -> Expr:
     """c * (x // c) + x % c -> x"""
     for atom, weight in expr.terms:
         if isinstance(atom, Remainder):
             multiple = atom.inner // atom.divisor * (atom.divisor * weight)
             if all(term in expr.terms for term in multiple.terms):
-                return _rejoin(expr - multiple + (atom.inner - atom.expr) * weight)
+                return rejoin(expr - multiple + (atom.inner - atom.expr) * weight)
     return expr

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 
 from hlocc.hlo import ops
-from hlocc.hlo.graph import Computation, Instruction, Module, post_order
+from hlocc.hlo.graph import Computation, Instruction, Module
 
 Rule = Callable[[Instruction], Instruction | None]
 
@@ -127,13 +127,3 @@ def fingerprint(instructions: Iterable[Instruction], roots: Iterable[Instruction
         operands = tuple([numbers[operand] for operand in instruction.operands])
         rows.append((instruction.opcode, instruction.shape, operands, frozenset(instruction.attributes.items())))
     return tuple(rows), tuple(numbers[root] for root in roots)
-
-
-def substitute(roots: Iterable[Instruction], changes: dict[Instruction, Instruction]) -> dict[Instruction, Instruction]:
-    """What each instruction that `roots` reach becomes once `changes` are made."""
-    copies = dict(changes)
-    for old in post_order(roots):
-        if old not in copies:
-            operands = tuple([copies[operand] for operand in old.operands])
-            copies[old] = old if operands == old.operands else old.with_operands(operands)
-    return copies

@@ -13,14 +13,15 @@ from hlocc.reference.evaluator import meaning
 from hlocc.reference.numbers import convert
 
 
+def elided_constant_error(op: Instruction) -> UnsupportedError:
+    hint = "dump the module with XLA_FLAGS=--xla_dump_large_constants=true"
+    return UnsupportedError(f"the text leaves out the values of constant {op.name}", op.span, hint)
+
+
 @meaning("constant", pointwise=True)
 def constant(op: Instruction) -> Array:
     if op["literal"] is None:
-        raise UnsupportedError(
-            f"the text leaves out the values of constant {op.name}",
-            op.span,
-            hint="dump the module with XLA_FLAGS=--xla_dump_large_constants=true",
-        )
+        raise elided_constant_error(op)
     return np.asarray(op["literal"].array)
 
 

@@ -1,0 +1,211 @@
+"""The driver: the one native function that runs a whole program, calling its kernels from its loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from hlocc.cpu.custom_call import emit_custom_call
+from hlocc.cpu.identity import identity
+from hlocc.cpu.kernels import Buffers, Compiled, emit_kernel
+from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.plan import Control, Plan
+from hlocc.hlo.dtypes import PRED
+from hlocc.kernel import formats
+from hlocc.kernel.builder import Builder
+from hlocc.kernel.ir import I1, I8, I32, I64, POINTER, Aliasing, Function, Pointer, Value
+from hlocc.machine import Machine
+from hlocc.memory.assignment import Assignment, Buffer, Home, Move
+
+INLINED_CYCLES = 3_000  # in a loop, a kernel this brief is inlined so that small state can stay in registers
+INLINED_SIZE = 4_000  # of the driver, beyond which nothing more is inlined
+POLL_CYCLES = 2_000_000
+COPY_TASK_BYTES = 1 << 17
+
+
+class Driver:
+    """`functions()` builds the program. Afterwards the attributes say what it needs."""
+
+    def __init__(self, plan: Plan, assignment: Assignment, machine: Machine, is_plain: bool) -> None:
+        self.plan, self.frames, self.machine, self.is_plain = plan, assignment.frames, machine, is_plain
+        self.b = b = Builder("hlocc_main", machine)
+        arguments, results, constants, arena, self.call = (
+            b.parameter(name, POINTER) for name in ("arguments", "results", "constants", "arena", "call")
+        )
+        self._homes = {
+            Home.ARGUMENT: b.settle(Pointer(arguments, POINTER)),
+            Home.RESULT: b.settle(Pointer(results, POINTER)),
+            Home.CONSTANT: Pointer(constants, I8),
+            Home.ARENA: Pointer(arena, I8),
+        }
+        self._scratch = b.pure("call", POINTER, (self.call,), "hlocc_scratch")
+        self._addresses: dict[Buffer, Value] = {}  # of buffers on the stack, and of those that a loop swaps
+        self._tables: dict[int, Pointer] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._copiers: dict[int, Function] = {}
+        self._fuel = b.variable(b.constant(I64, POLL_CYCLES))
+        self._loop_depth = 0
+        self.scratch_bytes = 0
+        self.imports: dict[str, None] = {}
+
+    def functions(self) -> Iterator[Function]:
+        """Each function as soon as it is built, so that LLVM can start on it. The driver itself comes last."""
+        yield from self._run(self.plan)
+        self.b.finish(self.b.constant(I32, 0))
+        yield self.b.function
+
+    def _address(self, buffer: Buffer) -> Value:
+        buffer = buffer.final()
+        if buffer in self._addresses:
+            return self._addresses[buffer]
+        if buffer.home is Home.STACK:
+            element = formats.memory_type(buffer.shape.dtype)
+            return self._addresses.setdefault(
+                buffer, self.b.local(element, max(buffer.bytes * 8 // element.bits, 1)).address
+            )
+        if buffer.home in (Home.ARGUMENT, Home.RESULT):
+            return self.b.load(self._homes[buffer.home], buffer.place)
+        return self.b.advance(self._homes[buffer.home], buffer.place).address
+
+    def _run(self, plan: Plan) -> Iterator[Function]:
+        frame = self.frames[plan]
+        for step in plan.steps:
+            yield from self._copy(frame.copies_before.get(step, ()))
+            inputs, outputs = ([frame.buffers[array] for array in arrays] for arrays in (step.inputs, step.outputs))
+            workspace = [frame.workspaces[step]] if step in frame.workspaces else []
+            if isinstance(step, Kernel):
+                yield from self._kernel(step, [*inputs, *outputs, *workspace])
+            elif step.instruction.opcode == "while":
+                yield from self._while(step, *workspace)
+            elif step.instruction.opcode == "conditional":
+                yield from self._conditional(step, inputs[0])
+            else:
+                addresses = [[self._address(buffer) for buffer in buffers] for buffers in (inputs, outputs)]
+                status, symbols = emit_custom_call(self.b, step.instruction, *addresses)
+                self.imports.update(dict.fromkeys(symbols))
+                self._stop_unless_zero(status)
+        yield from self._copy(frame.copies_after)
+
+    # Kernels
+
+    def _kernel(self, kernel: Kernel, buffers: Sequence[Buffer]) -> Iterator[Function]:
+        b, finals = self.b, [buffer.final() for buffer in buffers]
+        inputs = set(finals[: len(kernel.inputs)])
+        known = Buffers(_aliasing(finals), any(buffer in inputs for buffer in finals[len(kernel.inputs) :]))
+        is_inlined = self._loop_depth > 0 and kernel.work < INLINED_CYCLES and b.function.size < INLINED_SIZE
+        key = identity(kernel), known, is_inlined
+        if key not in self._compiled:
+            name = f"kernel.{len(self._compiled)}"
+            function, finish, scratch = self._compiled[key] = emit_kernel(
+                name, kernel, known, self.machine, self.is_plain
+            )
+            self.scratch_bytes = max(self.scratch_bytes, scratch)
+            function.is_inlined = is_inlined
+            yield from (each for each in (function, finish) if each and not each.is_inlined)
+        function, finish, scratch = self._compiled[key]
+        addresses = [self._address(buffer) for buffer in buffers]
+        if kernel.tasks > 1:
+            self._share(function, addresses, kernel.tasks)
+        else:
+            b.call(function if is_inlined else function.name, *addresses, self._scratch)
+        if finish:
+            b.call(finish.name, *addresses, self._scratch)
+
+    def _share(self, function: Function, addresses: Sequence[Value], tasks: int) -> None:
+        b, size = self.b, 1 << len(addresses).bit_length()
+        table = self._tables.get(size) or self._tables.setdefault(size, b.local(POINTER, size))
+        for k, address in enumerate(addresses):
+            b.store(table, k, address)
+        kernel = b.leaf("function", POINTER, function.name)
+        b.call("hlocc_parallel_for", self.call, kernel, table.address, b.constant(I64, tasks))
+
+    def _copy(self, moves: Sequence[Move]) -> Iterator[Function]:
+        for source, target in moves:
+            size, addresses = target.bytes, [self._address(target), self._address(source)]
+            tasks = -(-size // COPY_TASK_BYTES)
+            if tasks > 2:
+                if size not in self._copiers:
+                    self._copiers[size] = _copier(size, self.machine)
+                    yield self._copiers[size]
+                self._share(self._copiers[size], addresses, tasks)
+            elif size:
+                _copy_bytes(self.b, *addresses, self.b.constant(I64, size))
+
+    # Control flow
+
+    def _while(self, loop: Control, verdict: Buffer) -> Iterator[Function]:
+        b, (condition, body) = self.b, loop.plans
+        swaps = [(source.final(), target.final()) for source, target in self.frames[body].swaps]
+        homes = {buffer: self._address(buffer) for pair in swaps for buffer in pair}
+        current = {buffer: b.variable(address) for buffer, address in homes.items()}
+        built: list[Function] = []
+
+        def test() -> Value:
+            self._addresses.update({buffer: variable.get() for buffer, variable in current.items()})
+            built.extend(self._run(condition))
+            return b.compare("ne", b.load(Pointer(self._address(verdict), I8)), 0)
+
+        self._loop_depth += 1
+        with b.while_loop(test):
+            yield from built
+            yield from self._run(body)
+            for source, target in swaps:
+                current[source].set(self._addresses[target])
+                current[target].set(self._addresses[source])
+            self._poll(
+                sum(step.work if isinstance(step, Kernel) else 1000 for plan in loop.plans for step in plan.steps)
+            )
+        self._loop_depth -= 1
+
+        for source, target in swaps:  # after an odd number of trips, the state is in its partner's memory
+            self._addresses[source], self._addresses[target] = current[target].get(), homes[target]
+            with b.when(b.compare("ne", self._addresses[source], homes[target])):
+                yield from self._copy([Move(source, target)])
+            self._addresses[source] = homes[source]
+
+    def _poll(self, work: int) -> None:
+        """Now and then, let the caller interrupt."""
+        b = self.b
+        left = self._fuel.get() - (work + 10)
+        self._fuel.set(left)
+        with b.when(b.compare("slt", left, 0), is_rare=True):
+            self._fuel.set(b.constant(I64, POLL_CYCLES))
+            self._stop_unless_zero(b.call("hlocc_poll", self.call, returns=I32))
+
+    def _stop_unless_zero(self, status: Value) -> None:
+        with self.b.when(self.b.compare("ne", status, 0), is_rare=True):
+            self.b.finish(status)
+
+    def _conditional(self, step: Control, selector: Buffer) -> Iterator[Function]:
+        b, last = self.b, len(step.plans) - 1
+        if step.inputs[0].dtype is PRED:
+            chosen = b.resize(b.compare("eq", b.load(Pointer(self._address(selector), I8)), 0), I32, signed=False)
+        else:  # an index out of range picks the last branch
+            chosen = b.intrinsic("umin", b.load(Pointer(self._address(selector), I32)), last)
+        for number, branch in enumerate(step.plans):
+            with b.when(b.compare("eq", chosen, number)):
+                yield from self._run(branch)
+
+
+def _aliasing(buffers: Sequence[Buffer]) -> tuple[Aliasing, ...]:
+    """Buffers that are live together never overlap, so each gets a scope, numbered by its first place in the list."""
+    scopes = {buffer: number for number, buffer in reversed(list(enumerate(buffers)))}
+    return tuple(
+        Aliasing(is_input=True, is_invariant=True)
+        if buffer.home in (Home.ARGUMENT, Home.CONSTANT)
+        else Aliasing(None if buffer.is_swapped else scopes[buffer])
+        for buffer in buffers
+    )
+
+
+def _copy_bytes(b: Builder, target: Value, source: Value, size: Value) -> None:
+    b.call("llvm.memcpy.p0.p0.i64", target, source, size, b.constant(I1, 0))
+
+
+def _copier(size: int, machine: Machine) -> Function:
+    b = Builder(f"copy.{size}", machine)
+    table = Pointer(b.parameter("buffers", POINTER), POINTER)
+    start = b.parameter("task", I64) * COPY_TASK_BYTES
+    b.parameter("scratch", POINTER)
+    target, source = (b.advance(Pointer(b.load(table, k), I8), start).address for k in range(2))
+    _copy_bytes(b, target, source, b.intrinsic("umin", size - start, COPY_TASK_BYTES))
+    return b.function

@@ -1,0 +1,221 @@
+"""Turns a kernel into a function: the walk over its tiles, its scratch, and a schedule for each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from hlocc.cpu.nest import emit_nest
+from hlocc.cpu.scan import emit_scan
+from hlocc.cpu.scatter import emit_scatter
+from hlocc.cpu.select_and_scatter import emit_select_and_scatter
+from hlocc.cpu.sort import emit_sort
+from hlocc.cpu.tile import Span, Tile
+from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.placement import allocated_size
+from hlocc.fusion.stage import Kind, Root, Stage
+from hlocc.hlo.graph import Instruction
+from hlocc.hlo.shapes import Shape
+from hlocc.index import flat
+from hlocc.index.expr import ZERO, Expr, Index, constant
+from hlocc.kernel import formats
+from hlocc.kernel.access import Memory, View
+from hlocc.kernel.builder import Builder
+from hlocc.kernel.generator import Generator
+from hlocc.kernel.indices import Indices, lane_of
+from hlocc.kernel.ir import I8, I64, POINTER, Aliasing, Function, Pointer, Type
+from hlocc.machine import Machine
+from hlocc.memory import arena
+from hlocc.memory.assignment import partial_offsets
+
+MAX_LOCAL_BYTES = 512  # scratch this small goes on the stack, from where LLVM lifts it into registers
+
+SCHEDULES: dict[Kind, Callable[[Tile], None]] = {
+    Kind.LOOP: emit_nest,
+    Kind.CONTRACTION: emit_nest,
+    Kind.UPDATE: emit_nest,
+    Kind.SCAN: emit_scan,
+    Kind.SCATTER: emit_scatter,
+    Kind.SELECT_AND_SCATTER: emit_select_and_scatter,
+    Kind.SORT: emit_sort,
+}
+
+
+class Buffers(NamedTuple):
+    """What is known about a kernel's arguments: its inputs, its outputs, then its workspace if it has one."""
+
+    aliasing: tuple[Aliasing, ...]
+    is_in_place: bool
+
+
+class Compiled(NamedTuple):
+    """With one task, `function` takes the buffers and then scratch. With more, it is a kernel for the thread pool."""
+
+    function: Function
+    finish: Function | None  # takes the buffers, and combines the tasks' partial results
+    scratch_bytes: int
+
+
+def emit_kernel(name: str, kernel: Kernel, buffers: Buffers, machine: Machine, is_plain: bool) -> Compiled:
+    body = _Emitter(name, kernel, buffers, machine, is_plain, is_task=kernel.tasks > 1)
+    body.emit_tiles()
+    if not body.partials:
+        return Compiled(body.b.function, None, body.scratch_bytes)
+    finish = _Emitter(f"{name}.finish", kernel, buffers, machine, is_plain, is_task=False)
+    finish.emit_finish()
+    return Compiled(body.b.function, finish.b.function, body.scratch_bytes)
+
+
+class _Emitter:
+    def __init__(
+        self, name: str, kernel: Kernel, buffers: Buffers, machine: Machine, is_plain: bool, is_task: bool
+    ) -> None:
+        self.kernel, self.buffers, self.is_plain = kernel, buffers, is_plain
+        self.b = b = Builder(name, machine)
+        self.indices = Indices(b)
+        self.memory = Memory(self.indices)
+        b.function.scopes = frozenset(each.scope for each in buffers.aliasing if each.scope is not None)
+        if is_task:
+            table = Pointer(b.parameter("buffers", POINTER), POINTER)
+            self.task = self.indices.symbol("task", b.parameter("task", I64), 0, kernel.tasks - 1)
+            addresses = [b.load(table, k) for k in range(len(buffers.aliasing))]
+        else:
+            self.task, addresses = ZERO, [b.parameter("buffer", POINTER) for _ in buffers.aliasing]
+        self.scratch = Pointer(b.parameter("scratch", POINTER), I8)
+        self.scratch_bytes = self._scratch_top = 0
+
+        self.views: dict[Instruction, View] = {}
+        for array, address, aliasing in zip(
+            [*kernel.inputs, *kernel.outputs], addresses, buffers.aliasing, strict=False
+        ):
+            pointer = Pointer(address, formats.memory_type(array.dtype), aliasing)
+            self.views[array] = View(b.settle(pointer) if array in kernel.inputs else pointer, array.shape)
+        self.partials, self.share = partial_offsets(kernel)
+        self.workspace = Pointer(addresses[-1], I8, buffers.aliasing[-1]) if self.partials else self.scratch
+
+    def emit_tiles(self) -> None:
+        kernel, views = self.kernel, dict(self.views)
+        for reduction in self.partials:
+            views[reduction] = self._partial(reduction, self.task, reduction.shape)
+            initial = self._generator(reduction).start(reduction)[0]
+            for index in self._flat_loop(reduction.size):
+                self.memory.store(self._partial(reduction, self.task, _flat(reduction)), index, initial)
+        if not kernel.grid:
+            self._emit_stages([], views)
+            return
+
+        first, last = ((self.task + end) * kernel.tiles // kernel.tasks for end in (0, 1))
+        with self.indices.loop("tile", first, last) as tile:
+            *outer, innermost = kernel.grid
+            *numbers, number = (
+                self.indices.value(i) for i in flat.unflatten(tile, [axis.tiles for axis in kernel.grid])
+            )
+            spans = [
+                Span(self.indices.symbol("tile", value, 0, axis.tiles - 1) * axis.tile, axis.tile)
+                for axis, value in zip(outer, numbers, strict=True)
+            ]
+            whole, rest = divmod(innermost.extent, innermost.tile)
+            full = Span(self.indices.symbol("tile", number, 0, whole - 1) * innermost.tile, innermost.tile)
+            if not rest:
+                self._emit_stages([*spans, full], views)
+                return
+            with self.b.when(self.b.compare("ult", number, whole)):
+                self._emit_stages([*spans, full], views)
+            with self.b.otherwise():
+                self._emit_stages([*spans, Span(constant(whole * innermost.tile), rest)], views)
+
+    def _emit_stages(self, cuts: Sequence[Span], outer_views: dict[Instruction, View]) -> None:
+        kernel = self.kernel
+        spans = {stage: [Span(ZERO, n) for n in stage.dims] for stage in kernel.stages}
+        for axis, cut in zip(kernel.grid, cuts, strict=True):
+            for stage, position in axis.positions.items():
+                spans[stage][position] = cut
+        views, top = self._scratch_views(spans, outer_views)
+        for stage in kernel.stages:
+            self._scratch_top = top
+            generator = Generator(self.memory, stage.members, views)
+            tile = Tile(
+                stage,
+                spans[stage],
+                generator,
+                self._more_scratch,
+                self.task,
+                1 if kernel.grid else kernel.tasks,
+                self.is_plain,
+                self.buffers.is_in_place,
+                kernel.accumulates(stage),
+            )
+            self.indices.look_up = generator.look_up
+            SCHEDULES[stage.kind](tile)
+            for output in stage.outputs:
+                views[output] = views[output]._replace(pointer=self.b.settle(views[output].pointer))
+
+    def _scratch_views(
+        self, spans: dict[Stage, list[Span]], outer: dict[Instruction, View]
+    ) -> tuple[dict[Instruction, View], int]:
+        """Add the arrays that never leave the kernel, each the size of one tile. Gives the scratch that they take."""
+        stages, views = self.kernel.stages, dict(outer)
+        last_read = {load.array: number for number, stage in enumerate(stages) for load in stage.loads}
+        large: list[tuple[Instruction, arena.Lifetime]] = []
+        for number, stage in enumerate(stages):
+            for root in stage.roots:
+                for array in (output for output in root.outputs if output not in outer):
+                    part = _part_written(stage, root, array, spans[stage])
+                    shape = array.shape._replace(dims=tuple(span.size for span in part))
+                    element, size = formats.memory_type(array.dtype), allocated_size(shape)
+                    is_small = size * array.dtype.bytes <= MAX_LOCAL_BYTES
+                    pointer = self.b.local(element, size) if is_small else self.scratch._replace(element=element)
+                    views[array] = View(pointer, shape, tuple(span.start for span in part))
+                    if not is_small:
+                        large.append(
+                            (array, arena.Lifetime(number, last_read.get(array, number), size * array.dtype.bytes))
+                        )
+        offsets, top = arena.pack([lifetime for _, lifetime in large])
+        for (array, _), offset in zip(large, offsets, strict=True):
+            views[array] = views[array]._replace(pointer=self._scratch_at(offset, views[array].pointer.element))
+        self.scratch_bytes = max(self.scratch_bytes, top)
+        return views, top
+
+    def _scratch_at(self, offset: int, element: Type) -> Pointer:
+        return self.b.advance(self.scratch, offset)._replace(element=element)
+
+    def _more_scratch(self, element: Type, count: int) -> Pointer:
+        start = self._scratch_top
+        self._scratch_top += arena.aligned(count * element.bits // 8)
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_top)
+        return self._scratch_at(start, element)
+
+    # Reductions across tiles
+
+    def _partial(self, reduction: Instruction, task: Expr, shape: Shape) -> View:
+        start = self.indices.advance(self.workspace, task * self.share + self.partials[reduction])
+        return View(start._replace(element=formats.memory_type(reduction.dtype)), shape)
+
+    def _generator(self, reduction: Instruction) -> Generator:
+        return Generator(self.memory, reduction.operands[1:], {})
+
+    def _flat_loop(self, size: int) -> Iterator[Index]:
+        for start, lanes in self.indices.blocks(size, self.b.machine.vector_bytes // 2):
+            yield (start + lane_of(lanes).expr,)
+
+    def emit_finish(self) -> None:
+        for reduction in self.partials:
+            generator, shape = self._generator(reduction), _flat(reduction)
+            for index in self._flat_loop(reduction.size):
+                total = self.b.variable(self.memory.load(self._partial(reduction, ZERO, shape), index))
+                with self.indices.loop("task", 1, self.kernel.tasks) as task:
+                    part = self.memory.load(self._partial(reduction, task, shape), index)
+                    total.set(generator.combine(reduction, [total.get()], [part])[0])
+                self.memory.store(self.views[reduction]._replace(shape=shape), index, total.get())
+
+
+def _flat(array: Instruction) -> Shape:
+    return Shape(array.dtype, (array.size,))
+
+
+def _part_written(stage: Stage, root: Root, array: Instruction, spans: Sequence[Span]) -> list[Span]:
+    by_step = {variable.expr: span for variable, span in zip(stage.variables, spans, strict=True)}
+    return [
+        by_step[i] if i in by_step and i.high + 1 == n else Span(ZERO, n)
+        for i, n in zip(root.at, array.dims, strict=True)
+    ]

@@ -1,0 +1,226 @@
+"""Emits a planned loop nest: elementwise results, reductions along rows or columns, windows and contractions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hlocc.cpu.nesting import plan_nest
+from hlocc.cpu.space import Axis
+from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.fusion.stage import Kind, Root
+from hlocc.index.expr import Expr, constant
+from hlocc.kernel import shuffles
+from hlocc.kernel.access import Store
+from hlocc.kernel.builder import Variable
+from hlocc.kernel.generator import reducing_opcode
+from hlocc.kernel.indices import lane_of
+from hlocc.kernel.ir import Value
+
+LONG_SUM = 64  # terms in one lane, beyond which a float sum is taken in blocks
+
+
+class Total(NamedTuple):
+    """The running result of one reduction, at one of the points that the body is copied for."""
+
+    root: Root
+    copy: int
+    variables: list[Variable]
+
+    def get(self) -> list[Value]:
+        return [variable.get() for variable in self.variables]
+
+    def set(self, values: Sequence[Value]) -> None:
+        for variable, value in zip(self.variables, values, strict=True):
+            variable.set(value)
+
+
+def emit_nest(tile: Tile) -> None:
+    _Nest(tile).emit()
+
+
+class _Nest:
+    def __init__(self, tile: Tile) -> None:
+        self.tile, self.b, self.generator, self.indices = tile, tile.b, tile.generator, tile.indices
+        self.space, axes = plan_nest(tile)
+        self.kept = [axis for axis in axes if not axis.is_reduced]
+        self.reduced = [axis for axis in axes if axis.is_reduced]
+        self.vector = next((axis for axis in axes if axis.lanes > 1), None)
+        self.reductions = [root for root in tile.stage.roots if root.terms is not None]
+        self.elementwise = [root for root in tile.stage.roots if root.terms is None]
+        self.chunk: Expr | None = None  # the number of the chunk of terms that is being summed
+
+    def emit(self) -> None:
+        self._kept_loops(self.kept, [{}])
+
+    # The loops over results
+
+    def _kept_loops(self, axes: Sequence[Axis], points: list[Point]) -> None:
+        if not axes:
+            self._results(points)
+            return
+        axis, *inner = axes
+        if axis is self.vector and self.reduced and self.reduced[0].chunk and not self.chunk:
+            with self.indices.loop("chunk", 0, math.ceil(self.reduced[0].extent / self.reduced[0].chunk)) as self.chunk:
+                self._kept_loops(axes, points)
+            self.chunk = None
+        elif axis.transposed:
+            self._transposed_loops(axis, inner, points)
+        else:
+            for positions in self._steps(axis):
+                self._kept_loops(inner, [{**point, axis.variable: at} for point in points for at in positions])
+
+    def _transposed_loops(self, across: Axis, inner: Sequence[Axis], points: list[Point]) -> None:
+        """Blocks of `across` go outside the vector loop, and the trips within a block inside it."""
+        vector, *jammed = inner
+        for start, trips in self.indices.blocks(across.extent, across.transposed):
+            for (lanes,) in self._steps(vector):
+                with self.indices.loop("across", 0, trips) as trip:
+                    self.tile.memory.tile_variable = next(iter(trip.variables), None)
+                    here = {across.variable: start + trip, vector.variable: lanes}
+                    self._kept_loops(jammed, [point | here for point in points])
+                    self.tile.memory.tile_variable = None
+
+    def _steps(self, axis: Axis) -> Iterator[list[Expr]]:
+        """Open the loops of an axis in turn. Each gives the positions that one trip covers."""
+        step = max(axis.lanes, axis.jam)
+        for low, high in itertools.pairwise([0, *axis.cuts, axis.variable.high + 1]):
+            if axis.window:
+                blocks = self._window_blocks(axis, low, high)
+            elif axis.overlaps and high - low > step and (high - low) % step:
+                blocks = self._overlapping_blocks(high - low, step)
+            else:
+                blocks = self.indices.blocks(high - low, step)
+            for start, length in blocks:
+                first = start + low
+                yield [first + lane_of(length).expr] if axis.lanes > 1 else [first + k for k in range(length)]
+
+    def _overlapping_blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:
+        with self.indices.loop("block", 0, math.ceil(size / step)) as block:
+            yield (block * step).clamp(0, size - step), step
+
+    def _window_blocks(self, axis: Axis, low: int, high: int) -> Iterator[tuple[Expr, int]]:
+        """The part of `low..high` that is in this tile, which is known only at run time."""
+        assert axis.window
+        size = high - low
+        first, last = ((axis.window.start + (end - low)).clamp(0, size) for end in (0, axis.window.size))
+        if first.low == size or last.high == 0:
+            return
+        start, stop = self.indices.value(first), self.indices.value(last)
+        for step in dict.fromkeys([axis.lanes, 1]):
+            if step <= size:
+                trips = self.b.binary("udiv", stop - start, step)
+                with self.b.loop("block", 0, trips) as block:
+                    yield self.indices.symbol("at", start + block * step, 0, size - step), step
+                start += trips * step
+
+    def _results(self, points: list[Point]) -> None:
+        if not self.reductions:
+            self._body(points, [])
+            return
+        lanes = 1
+        if self.vector:
+            is_folded = self.vector.is_reduced
+            lanes = 1 << (self.vector.lanes - 1).bit_length() if is_folded else self._lanes_at(points[0])
+        totals = self._new_totals(self.reductions, len(points), lanes)
+        self._reduced_loops(self.reduced, points, totals)
+        self._finish(points, totals)
+
+    def _lanes_at(self, point: Point) -> int:
+        lane = point[self.vector.variable].lane if self.vector else None
+        return lane.high + 1 if lane else 1
+
+    # The loops over terms
+
+    def _new_totals(self, roots: Sequence[Root], copies: int, lanes: int) -> list[Total]:
+        b, start = self.b, self.generator.start
+        return [
+            Total(root, copy, [b.variable(b.splat(value, lanes)) for value in start(root.instruction)])
+            for copy in range(copies)
+            for root in roots
+        ]
+
+    def _reduced_loops(self, axes: Sequence[Axis], points: list[Point], totals: list[Total]) -> None:
+        if not axes:
+            self._body(points, totals)
+            return
+        axis, *inner = axes
+        for positions, partial in self._term_steps(axis, inner, totals):
+            for at in positions:
+                self._reduced_loops(inner, [{**point, axis.variable: at} for point in points], partial)
+
+    def _term_steps(
+        self, axis: Axis, inner: Sequence[Axis], totals: list[Total]
+    ) -> Iterator[tuple[list[Expr], list[Total]]]:
+        """Like `_steps`, with the totals to add to. Long float sums are blocked, so that their error grows slowly."""
+        if axis.chunk and self.chunk:
+            start = self.chunk * axis.chunk
+            with self.indices.run("term", start, axis.chunk, axis.extent) as term:
+                yield [term], totals
+            return
+        trips, below = axis.extent // axis.lanes, math.prod(math.ceil(other.extent / other.lanes) for other in inner)
+        is_long = trips * below > LONG_SUM and trips > 1 and not (axis.cuts or axis.jam > 1)
+        if not (is_long and self._may_block()):
+            for positions in self._steps(axis):
+                yield positions, totals
+            return
+        length = 1 if below > LONG_SUM // 2 else max(math.isqrt(trips // below), LONG_SUM // 2 // below)
+        with self.indices.loop("sum", 0, math.ceil(trips / length)) as block:
+            partial = self._new_totals(self.reductions, totals[-1].copy + 1, totals[0].variables[0].type.lanes)
+            with self.indices.run("term", block * length, length, trips) as trip:
+                yield [trip * axis.lanes + lane_of(axis.lanes).expr], partial
+            for total, part in zip(totals, partial, strict=True):
+                total.set(self.generator.combine(total.root.instruction, total.get(), part.get()))
+        if rest := axis.extent % axis.lanes:
+            yield [constant(axis.extent - rest) + lane_of(rest).expr], totals
+
+    def _may_block(self) -> bool:
+        stage = self.tile.stage
+        sums = (root.instruction for root in self.reductions if reducing_opcode(root.instruction) == "add")
+        return stage.kind is Kind.LOOP and not stage.whole and any(total.dtype.is_float for total in sums)
+
+    def _coordinates(self, point: Point) -> Point:
+        return {variable: expr.substitute(point) for variable, expr in self.space.coordinates.items()}
+
+    def _body(self, points: list[Point], totals: list[Total]) -> None:
+        """Everything is read before anything is stored, as outputs may share memory with inputs."""
+        generator, coordinates = self.generator, [self._coordinates(point) for point in points]
+        stores = []
+        for here in coordinates:
+            for root in self.elementwise:
+                view, at = self.tile.views[root.outputs[0]], at_point(root.at, here)
+                array, index = root.source or (root.instruction, root.at)
+                stores.append(Store(view, view.position(at), generator.element(array, at_point(index, here))))
+
+        adjust = None
+        if totals and self.vector and self.vector.is_reduced:
+            have, wanted = self._lanes_at(points[0]), totals[0].variables[0].type.lanes
+            if have < wanted:
+
+                def adjust(value: Value, neutral: Value) -> Value:
+                    return shuffles.widen(self.b, self.b.splat(value, have), wanted, neutral)
+
+        for total in totals:
+            root, here = total.root, coordinates[total.copy]
+            index, position = at_point(root.at, here), at_point(root.terms or (), here)
+            total.set(generator.accumulate(root.instruction, total.get(), index, position, adjust))
+        self.tile.memory.store_all(stores)
+
+    def _finish(self, points: list[Point], totals: list[Total]) -> None:
+        b, generator, stores = self.b, self.generator, []
+        for total in totals:
+            reduction, values = total.root.instruction, total.get()
+            index = at_point(total.root.at, self._coordinates(points[total.copy]))
+            views = [self.tile.views[output] for output in total.root.outputs]
+            if self.vector and self.vector.is_reduced:
+                values = [shuffles.fold(b, values[0], lambda x, y, r=reduction: generator.combine(r, [x], [y])[0])]
+            if self.tile.resumes or (self.chunk and self.chunk.terms):
+                earlier = self.tile.memory.load(views[0], index)
+                if not self.tile.resumes and self.chunk:
+                    is_first = b.compare("eq", self.indices.value(self.chunk), 0)
+                    earlier = b.select(is_first, generator.start(reduction)[0], earlier)
+                values = generator.combine(reduction, [earlier], values)
+            stores += [Store(view, view.position(index), value) for view, value in zip(views, values, strict=True)]
+        self.tile.memory.store_all(stores)

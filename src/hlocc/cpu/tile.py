@@ -1,0 +1,64 @@
+"""What a schedule is given: one stage, and the part of its loops to emit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hlocc.fusion.stage import Stage
+from hlocc.index.expr import Expr, Index, Variable
+from hlocc.kernel.generator import Generator
+from hlocc.kernel.indices import lane_of
+from hlocc.kernel.ir import Pointer, Type
+
+
+class Span(NamedTuple):
+    start: Expr
+    size: int
+
+
+Point = dict[Variable, Expr]
+
+
+def at_point(index: Index, point: Point) -> Index:
+    return tuple([position.substitute(point) for position in index])
+
+
+@dataclass
+class Tile:
+    stage: Stage
+    spans: list[Span]  # for each of the stage's loops
+    generator: Generator
+    scratch: Callable[[Type, int], Pointer]  # memory of this thread's own, for this stage
+    task: Expr
+    tasks: int  # that share this tile; only a scatter's is ever shared
+    is_plain: bool  # scalar loops in their written order, for LLVM to optimise
+    is_in_place: bool  # an output shares memory with an input, so no element may be computed twice
+    resumes: bool  # reductions add to what their outputs already hold
+
+    def __post_init__(self) -> None:
+        self.b = self.generator.b
+        self.memory = self.generator.memory
+        self.indices = self.memory.indices
+        self.views = self.generator.views
+
+    @contextmanager
+    def loops(self, positions: Sequence[int]) -> Iterator[Point]:
+        """Scalar loops over some of the stage's dimensions."""
+        with ExitStack() as stack:
+            point = {}
+            for position in positions:
+                variable, (start, size) = self.stage.variables[position], self.spans[position]
+                point[variable] = start + stack.enter_context(self.indices.loop(variable.name, 0, size))
+            yield point
+
+    def vectors(self, position: int | None, lanes: int) -> Iterator[tuple[Point, int]]:
+        """A vector loop over one of the stage's dimensions, if there is one. Gives each vector and its width."""
+        if position is None:
+            yield {}, 1
+            return
+        start, size = self.spans[position]
+        for offset, width in self.indices.blocks(size, 1 if self.is_plain else lanes):
+            yield {self.stage.variables[position]: start + offset + lane_of(width).expr}, width

@@ -1,0 +1,158 @@
+"""Chooses a kernel's tiles: small enough for the cache, many enough for the cores, long enough for vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlocc.fusion import cost, indexing
+from hlocc.fusion.kernel import Axis, GridAxis
+from hlocc.fusion.stage import Kind, Stage, loop_variable
+from hlocc.hlo.graph import Instruction
+from hlocc.index.expr import variables_of
+from hlocc.machine import Machine
+
+MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to keep its own copy
+MIN_RUN = 256  # elements in a row, for the prefetcher's sake
+MIN_TRANSPOSED = 32
+MIN_CONTRACTION_ROWS = 32  # each tile streams the whole of the other operand
+BEST_CONTRACTION_ROWS = 128
+MIN_CONTRACTION_DEPTH = 64
+SIFT_CYCLES = 10
+
+
+def extent_of(axis: Axis) -> int:
+    stage, position = next(iter(axis.items()))
+    return stage.dims[position]
+
+
+def own_axes(stage: Stage) -> list[Axis]:
+    """The loops of a stage that may be cut into tiles: those over its results first."""
+    reductions = [output for root in stage.roots if root.terms is not None for output in root.outputs]
+    may_split_sums = sum(output.size for output in reductions) <= MAX_PARTIAL
+    free = [p for p in range(len(stage.dims)) if p not in stage.whole and (may_split_sums or p not in stage.reduced)]
+    terms = math.prod(stage.dims[p] for p in stage.reduced)
+    if stage.kind is Kind.CONTRACTION and terms * terms > 16 * stage.points:
+        free.sort(key=lambda position: position not in stage.reduced)  # far more terms than results
+    return [{stage: position} for position in free]
+
+
+def least_tile(stage: Stage, position: int) -> int:
+    """The shortest tile along one of a stage's loops that keeps the stage efficient."""
+    if stage.kind is Kind.CONTRACTION:
+        return _least_contraction_tile(stage, position)
+    inner = math.prod(stage.dims[position + 1 :])
+    variable = loop_variable(position, stage.dims[position])
+    accesses = [*stage.loads, *stage.stores()]
+    is_transposed = any(at and array.size * 4 > stage.points and variable in at[-1].variables for array, at in accesses)
+    return max(-(-MIN_RUN // inner), MIN_TRANSPOSED if is_transposed else 1)
+
+
+def _least_contraction_tile(stage: Stage, position: int) -> int:
+    variables, root = stage.variables, stage.roots[0]
+    if position in stage.reduced:
+        return -(-MIN_CONTRACTION_DEPTH // math.prod(stage.dims[p] for p in stage.reduced if p > position))
+    if variables[position] in root.at[root.instruction["vector_dimension"]].variables:
+        return 64
+    factors = [variables_of(load.at) for load in stage.loads]
+    sharing = [factor for factor in factors if variables[position] in factor]
+    if len(sharing) == len(factors):
+        return 1  # a batch dimension
+    rows = [
+        p for p, v in enumerate(variables) if p > position and p not in stage.reduced and all(v in f for f in sharing)
+    ]
+    return -(-MIN_CONTRACTION_ROWS // math.prod(stage.dims[p] for p in rows))
+
+
+def least_tiles(axes: Sequence[Axis], work: dict[Stage, int]) -> list[int]:
+    """The shortest useful tile along each axis. Stages with a small share of the work have no say."""
+    threshold = max(work[stage] for stage in axes[0]) // 8 if axes else 0
+    return [
+        min(extent_of(axis), max(least_tile(stage, p) for stage, p in axis.items() if work[stage] >= threshold))
+        for axis in axes
+    ]
+
+
+def tile_bytes(stages: Sequence[Stage], arrays: set[Instruction], axes: Sequence[Axis], tiles: Sequence[int]) -> int:
+    """The memory that one tile of some outputs of `stages` takes."""
+    total = 0
+    for stage in stages:
+        cut = [(axis, tile) for axis, tile in zip(axes, tiles, strict=False) if axis[stage] not in stage.reduced]
+        share = math.prod(tile / extent_of(axis) for axis, tile in cut)
+        along_terms = math.prod(tile / extent_of(axis) for axis, tile in zip(axes, tiles, strict=False))
+        for root in stage.roots:
+            size = sum(output.shape.bytes for output in root.outputs if output in arrays)
+            total += math.ceil(size * (along_terms if root.terms is None else share))
+    return total
+
+
+def choose_grid(
+    stages: Sequence[Stage], axes: Sequence[Axis], work: dict[Stage, int], machine: Machine
+) -> tuple[list[GridAxis], int]:
+    """The grid, and how many tasks share it."""
+    total = sum(work[stage] for stage in stages)
+    tasks = cost.tasks_for(total)
+    if tasks == 1:
+        return [], 1
+    contracts = any(stage.kind is Kind.CONTRACTION for stage in stages)
+    wanted = tasks
+    if len(stages) > 1 or (stages[0].reduced and not contracts):
+        loaded = {load.array for stage in stages for load in stage.loads if load.array.size * 4 > stage.points}
+        touched = sum(array.shape.bytes for array in loaded.union(*(stage.outputs for stage in stages)))
+        wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts else 2 * machine.l1_bytes))
+
+    grid = []
+    for axis, least in zip(axes, least_tiles(axes, work), strict=True):
+        extent = extent_of(axis)
+        if wanted < 2 or (least >= MIN_CONTRACTION_ROWS and math.prod(a.tiles for a in grid) >= 8 and len(stages) == 1):
+            break
+        target = max(extent // wanted, least)
+        if contracts and len(stages) == 1 and least == MIN_CONTRACTION_ROWS:
+            target = max(target, min(extent // 8, BEST_CONTRACTION_ROWS))
+        tile = _even_tile(extent, target, least, max(_panel_width(stage, p) for stage, p in axis.items()))
+        if tile < extent:
+            grid.append(GridAxis(axis, extent, tile))
+            wanted //= grid[-1].tiles
+            if extent % tile:
+                break  # a short last tile needs code of its own, so only one axis may have one
+
+    if not grid and stages[0].kind is Kind.SCATTER:
+        return [], _scatter_tasks(stages[0], total, machine)
+    tasks = min(tasks, math.prod(axis.tiles for axis in grid))
+    for stage in stages:
+        if any(axis.positions[stage] in stage.reduced for axis in grid):
+            partials = sum(output.size for root in stage.roots if root.terms is not None for output in root.outputs)
+            tasks = min(tasks, max(2, 1 << (total // (16 * partials)).bit_length() >> 1))
+    return grid, tasks
+
+
+def _scatter_tasks(stage: Stage, work: int, machine: Machine) -> int:
+    """Tasks can share a scatter by the rows that they write, if windows are one row high and worth sifting for."""
+    scatter = stage.roots[0].instruction
+    moved = scatter["scatter_dims_to_operand_dims"]
+    window = math.prod(scatter.operands[-1].dims[d] for d in scatter["update_window_dims"])
+    if not moved or indexing.scatter_reads(scatter, stage.roots[0].at)[1][moved[0]].high:
+        return 1
+    return max(1, min(machine.threads, work * window // stage.points // SIFT_CYCLES))
+
+
+def _panel_width(stage: Stage, position: int) -> int:
+    """Tiles must not cut through the panels of a packed array."""
+    variable = loop_variable(position, stage.dims[position])
+    for array, at in [*stage.loads, *stage.stores()]:
+        if (layout := array.shape.layout) and layout.tiles and variable in at[layout.minor_to_major[0]].variables:
+            return layout.tiles[0][-1]
+    return 1
+
+
+def _even_tile(extent: int, target: int, least: int, multiple: int) -> int:
+    """A tile near `target`. One that divides the extent halves the code, and a round one suits vectors."""
+    low, high = max(least, target // 3), min(extent, 2 * target)
+    counts = range(-(-extent // high), extent // low + 1)
+    candidates = range(low, high + 1) if high - low < len(counts) else (extent // count for count in counts)
+    divisors = [
+        tile for tile in candidates if extent % tile == tile % multiple == 0 and (tile < extent or target == extent)
+    ]
+    if not divisors:
+        return -(-target // multiple) * multiple if target < 64 or multiple > 1 else target // 32 * 32
+    return min(divisors, key=lambda tile: abs(math.log2(tile / target)) - 0.4 * math.log2(math.gcd(tile, 32)))

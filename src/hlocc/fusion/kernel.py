@@ -1,0 +1,67 @@
+"""A kernel: stages that run one after another on each tile of a grid, so that what passes between them stays in cache."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hlocc.fusion.stage import Kind, Stage
+from hlocc.hlo.graph import Instruction
+from hlocc.index import flat
+
+Axis = dict[Stage, int]  # a loop that all stages of a kernel share, and its position in each
+
+
+class GridAxis(NamedTuple):
+    positions: Axis
+    extent: int
+    tile: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.extent // self.tile)
+
+
+@dataclass(eq=False)
+class Kernel:
+    stages: list[Stage]  # producers first
+    work: int  # cycles
+    grid: list[GridAxis] = field(default_factory=list)
+    tasks: int = 1  # that may run at once; each takes a run of tiles
+    inputs: list[Instruction] = field(default_factory=list)
+    outputs: list[Instruction] = field(default_factory=list)  # the other arrays that it writes are scratch
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(axis.tiles for axis in self.grid)
+
+    @property
+    def overwrites(self) -> dict[Instruction, Instruction]:
+        """The outputs that start as another array, and are updated in place."""
+        return {
+            output: old for stage in self.stages for output, old in zip(stage.outputs, stage.overwrites, strict=False)
+        }
+
+    def accumulates(self, stage: Stage) -> bool:
+        """Whether a stage's reductions span tiles, so that each task keeps partial results."""
+        return any(axis.positions[stage] in stage.reduced for axis in self.grid)
+
+    def may_overwrite(self, output: Instruction, old: Instruction) -> bool:
+        """Whether `output` may share memory with the input `old`: no element is read after it has been replaced."""
+        if (output.size, output.dtype.bytes) != (old.size, old.dtype.bytes) or output.shape.layout or old.shape.layout:
+            return False
+        is_written = False
+        for stage in self.stages:
+            reads = [load.at for load in stage.loads if load.array is old]
+            root = next((root for root in stage.roots if output in root.outputs), None)
+            if root and reads:
+                written = flat.flatten(root.at, output.dims)
+                if stage.kind is not Kind.LOOP or root.terms is not None:
+                    return False
+                if any(flat.flatten(at, old.dims) != written for at in reads):
+                    return False
+            elif reads and (is_written or self.grid):
+                return False
+            is_written |= root is not None
+        return True

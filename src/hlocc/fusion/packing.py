@@ -1,0 +1,130 @@
+"""Chooses how each large dot and convolution meets its operands.
+
+It picks the dimension of the result that lies along vectors, and gives an operand a new layout where the microkernel
+would otherwise stride through it. A new layout is a `copy` instruction, so like any other it takes in its
+producers, joins its user's tiles, and is hoisted out of loops.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from hlocc.fusion import cost, indexing
+from hlocc.fusion.indexing import Read
+from hlocc.fusion.stage import loop_variable
+from hlocc.fusion.staging import has_generator
+from hlocc.hlo.graph import Computation, Instruction
+from hlocc.hlo.patterns import REARRANGEMENTS
+from hlocc.hlo.shapes import Layout
+from hlocc.index import flat
+from hlocc.index.expr import Variable, variables_of
+from hlocc.machine import Machine
+from hlocc.passes.control import edited, with_bodies
+from hlocc.passes.loops import invariants
+
+PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
+FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
+
+
+def panel_vectors(machine: Machine) -> int:
+    """Registers across one row of the microkernel's block of totals."""
+    return 4 if machine.vector_bytes == 16 and machine.vector_registers >= 32 else 2
+
+
+def pack_contractions(computation: Computation, machine: Machine, is_loop_body: bool = False) -> Computation:
+    if not any(each.opcode in ("dot", "convolution", "while", "conditional") for each in computation.instructions):
+        return computation
+    fixed: set[Instruction] = set()
+    if is_loop_body:
+        state = enumerate(computation.root.operands)
+        passed_on = {x for k, x in state if x.operands == computation.parameters and x.attributes.get("index") == k}
+        fixed = invariants(computation.instructions, passed_on)
+    copies: dict[tuple[Instruction, Layout], Instruction] = {}
+
+    def edit(old: Instruction, new: Instruction) -> Instruction:
+        if old.opcode not in ("dot", "convolution") or has_generator(old):
+            return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
+        choice = _Contraction(new, [operand in fixed for operand in old.operands], machine).best()
+        if not choice:
+            return new
+        operands = [
+            copies.setdefault((x, layout), Instruction("copy", x.shape._replace(layout=layout), [x])) if layout else x
+            for x, layout in zip(new.operands, choice.layouts, strict=True)
+        ]
+        return new.with_operands(operands).with_attributes(vector_dimension=choice.dimension)
+
+    return edited(computation, edit)
+
+
+class _Choice(NamedTuple):
+    cycles: float
+    dimension: int
+    layouts: list[Layout | None]
+
+
+class _Contraction:
+    def __init__(self, product: Instruction, is_fixed: list[bool], machine: Machine) -> None:
+        self.product, self.is_fixed = product, is_fixed
+        self.width = machine.vector_bytes // cost.register_bytes(product.dtype)
+        self.panel = self.width * panel_vectors(machine)
+        summed = indexing.reduced_dims(product)
+        variables = [loop_variable(position, n) for position, n in enumerate(product.dims + summed)]
+        self.kept, self.summed = variables[: len(product.dims)], [v for v in variables[len(product.dims) :] if v.high]
+        index = tuple(variable.expr for variable in variables)
+        self.factors = indexing.term(product, index[: len(self.kept)], index[len(self.kept) :])
+        self.used = [variables_of(factor.at) for factor in self.factors]
+        self.terms = math.prod(summed)
+
+    def best(self) -> _Choice | None:
+        """None if the ordinary loop schedule would do as well."""
+        choices = [self._along(d) for d, v in enumerate(self.kept) if (v in self.used[0]) != (v in self.used[1])]
+        best = min((choice for choice in reversed(choices) if choice), key=lambda choice: choice.cycles, default=None)
+        if best and self.summed and all(_stride(factor, self.summed[-1]) == 1 for factor in self.factors):
+            last = self.summed[-1].high + 1
+            inner_products = self.product.size * (self.terms / last * math.ceil(last / self.width) + 8)
+            return best if best.cycles < inner_products else None
+        return best
+
+    def _along(self, dimension: int) -> _Choice | None:
+        variable, result = self.kept[dimension], self.product
+        side = int(variable in self.used[1])
+        columns, extent = self.factors[side], variable.high + 1
+        (minor,) = (d for d, i in enumerate(columns.at) if variable in i.variables)
+        rows = math.prod(v.high + 1 for v in self.kept if v not in self.used[side])
+        is_contiguous = _stride(columns, variable) == 1
+        if columns.at[minor].stride(variable) != 1 or (rows == 1 and (is_contiguous or not self.is_fixed[side])):
+            return None  # a matrix that is read once is best read as it lies, by a loop that fuses its producers
+
+        layouts: list[Layout | None] = [None, None]
+        cycles = result.size / extent * math.ceil(extent / self.width) * self.terms * (0.5 if rows >= 4 else 1)
+        cycles += 1.5 * result.size if math.prod(result.dims[dimension + 1 :]) > 1 else 0
+        may_block = columns.at[minor] == variable.expr and extent > self.panel
+        is_reread = rows >= PACKING_ROWS and may_block and extent * self.terms * result.dtype.bytes > 1 << 14
+        if is_reread or not is_contiguous:
+            layouts[side] = self._layout(columns, minor, self.panel if may_block and rows >= 6 else 0)
+            cycles += columns.array.size * (0.25 if is_contiguous else 0.7) * (0.02 if self.is_fixed[side] else 1)
+
+        scalars = self.factors[1 - side]
+        step = _stride(scalars, self.summed[-1]) if self.summed else 1
+        if result.opcode == "dot" and extent >= 4 * self.panel and (step or 0) * result.dtype.bytes >= FAR_STRIDE:
+            layouts[1 - side] = self._layout(scalars, scalars.at.index(self.summed[-1].expr), 0)
+            cycles += scalars.array.size * 0.7
+        return _Choice(cycles, dimension, layouts)
+
+    def _layout(self, factor: Read, minor: int, panel: int) -> Layout:
+        """`minor` last, and what is summed over just before it. With a panel, each `panel` columns lie together."""
+        others = [d for d in range(len(factor.at)) if d != minor]
+        summed = [d for d in others if not factor.at[d].variables.isdisjoint(self.summed)]
+        order = (
+            [*(d for d in others if d not in summed), *summed, minor] if panel or len(summed) < 2 else [*others, minor]
+        )
+        tiles = ((*(factor.array.dims[d] for d in summed), panel),) if panel else ()
+        return Layout(tuple(reversed(order)), tiles)
+
+
+def _stride(read: Read, variable: Variable) -> int | None:
+    """How far apart in memory neighbours along `variable` are, looking through rearrangements."""
+    while read.array.opcode in REARRANGEMENTS:
+        (read,) = indexing.reads(*read)
+    return flat.flatten(read.at, read.array.dims).stride(variable)

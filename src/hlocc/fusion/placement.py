@@ -1,0 +1,33 @@
+"""Where a layout puts each element of an array."""
+
+from __future__ import annotations
+
+import math
+
+from hlocc.hlo.shapes import Shape
+from hlocc.index import flat
+from hlocc.index.expr import Expr, Index
+
+
+def _physical_dims(shape: Shape) -> list[int]:
+    """From major to minor. A tile splits the last dimensions into blocks, and pads them to whole blocks."""
+    if not shape.layout:
+        return list(shape.dims)
+    dims = [shape.dims[d] for d in reversed(shape.layout.minor_to_major)]
+    for tile in shape.layout.tiles:
+        dims[-len(tile) :] = [*(-(-n // size) for n, size in zip(dims[-len(tile) :], tile, strict=True)), *tile]
+    return dims
+
+
+def allocated_size(shape: Shape) -> int:
+    return math.prod(_physical_dims(shape))
+
+
+def position_in(shape: Shape, index: Index) -> Expr:
+    if not shape.layout:
+        return flat.flatten(index, shape.dims)
+    at = [index[d] for d in reversed(shape.layout.minor_to_major)]
+    for tile in shape.layout.tiles:
+        pairs = list(zip(at[-len(tile) :], tile, strict=True))
+        at[-len(tile) :] = [*(i // size for i, size in pairs), *(i % size for i, size in pairs)]
+    return flat.flatten(at, _physical_dims(shape))

@@ -1,0 +1,136 @@
+"""Loads and stores at index expressions. The algebra tells how the lanes lie in memory, and that picks the code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hlocc.fusion.placement import allocated_size, position_in
+from hlocc.hlo.shapes import Shape
+from hlocc.index.expr import ZERO, Expr, Index, Lane, Variable, constant
+from hlocc.kernel import formats, shuffles
+from hlocc.kernel.indices import Indices
+from hlocc.kernel.ir import Pointer, Value
+
+MAX_SHUFFLED_STRIDE = 4  # up to here, loading all that lies between the lanes beats loading them one by one
+
+
+class View(NamedTuple):
+    """An array in memory, or the one tile of it that starts at `origin`."""
+
+    pointer: Pointer
+    shape: Shape
+    origin: Index | None = None
+
+    def position(self, index: Index) -> Expr:
+        if self.origin:
+            index = tuple([i - start for i, start in zip(index, self.origin, strict=True)])
+        return position_in(self.shape, index)
+
+
+class Store(NamedTuple):
+    view: View
+    position: Expr
+    value: Value
+
+
+def lane_offsets(position: Expr, lane: Lane) -> tuple[Expr, list[int] | None]:
+    """The position of lane 0 and, if they are constants, how far each lane is from it."""
+    first, lanes = position.substitute({lane: ZERO}), range(lane.high + 1)
+    if (stride := position.stride(lane)) is not None:
+        return first, [stride * k for k in lanes]
+    offsets = []
+    for k in lanes:
+        if (offset := position.substitute({lane: constant(k)}) - first).terms:
+            return first, None
+        offsets.append(offset.offset)
+    return first, offsets
+
+
+class Memory:
+    def __init__(self, indices: Indices) -> None:
+        self.indices, self.b = indices, indices.b
+        # While a schedule sets this, arrays that are contiguous along it are read through transposed tiles.
+        self.tile_variable: Variable | None = None
+        self._tiles: dict[tuple[View, Expr], Pointer] = {}
+
+    def load(self, view: View, index: Index) -> Value:
+        return formats.decode(self.b, view.shape.dtype, self._load(view, view.position(index)))
+
+    def _load(self, view: View, position: Expr) -> Value:
+        lane = position.lane
+        first, offsets = lane_offsets(position, lane) if lane else (position, None)
+        if not offsets:
+            return self.b.load(self.indices.advance(view.pointer, position))
+        low, high = min(offsets), max(offsets)
+        if high - low < MAX_SHUFFLED_STRIDE * len(offsets):
+            stride = offsets[1]
+            if stride > 1 and low == 0:
+                # Whole groups, where they exist: neighbouring strided reads then share one load.
+                before = first.offset % stride
+                if before <= first.low and first.high - before + stride * len(offsets) <= allocated_size(view.shape):
+                    low, high = -before, max(high, stride * len(offsets) - before - 1)
+            span = self.b.load(self.indices.advance(view.pointer, first + low), lanes=high - low + 1)
+            return self.b.shuffle(span, [offset - low for offset in offsets])
+        if tiled := self._through_tile(view, first, offsets):
+            return tiled
+        pointer = self.indices.advance(view.pointer, first)
+        return self.b.assemble([self.b.load(pointer, offset) for offset in offsets])
+
+    def _through_tile(self, view: View, first: Expr, offsets: Sequence[int]) -> Value | None:
+        b, across, lanes = self.b, self.tile_variable, len(offsets)
+        if not across or first.stride(across) != 1:
+            return None
+        side = min(b.machine.vector_bytes * 8 // view.pointer.element.bits, lanes, across.high + 1)
+        if side & side - 1 or lanes % side or (across.high + 1) % side:
+            return None
+        corner = first.substitute({across: ZERO})
+        key = view, corner + across.expr * lanes
+        if key not in self._tiles:
+            source, tile = (
+                self.indices.advance(view.pointer, corner),
+                b.local(view.pointer.element, lanes * (across.high + 1)),
+            )
+            with b.beside(b.load(source, lanes=side)):
+                for top in range(0, lanes, side):
+                    for left in range(0, across.high + 1, side):
+                        rows = [b.load(source, offset + left, side) for offset in offsets[top : top + side]]
+                        for k, column in enumerate(shuffles.transpose(b, rows)):
+                            b.store(tile, (left + k) * lanes + top, column)
+            self._tiles[key] = tile
+        return b.load(self.indices.advance(self._tiles[key], across.expr * lanes), lanes=lanes)
+
+    def store(self, view: View, index: Index, value: Value) -> None:
+        self.store_all([Store(view, view.position(index), value)])
+
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """Strided stores that fill each other's gaps become one."""
+        runs: dict[object, list[Store]] = {}
+        for view, position, value in stores:
+            lane = position.lane
+            value = self.b.splat(formats.encode(self.b, view.shape.dtype, value), lane.high + 1 if lane else 1)
+            runs.setdefault((view, position.terms), []).append(Store(view, position, value))
+        for run in runs.values():
+            view, position, _ = run[0]
+            lane = position.lane
+            is_woven = [store.position.offset - position.offset for store in run] == list(range(len(run)))
+            if lane and len(run) > 1 and is_woven and position.stride(lane) == len(run):
+                woven = shuffles.interleave(self.b, [store.value for store in run])
+                self.b.store(self.indices.advance(view.pointer, position.substitute({lane: ZERO})), 0, woven)
+            else:
+                for store in run:
+                    self._store(*store)
+
+    def _store(self, view: View, position: Expr, value: Value) -> None:
+        b, lane = self.b, position.lane
+        if not lane:
+            b.store(self.indices.advance(view.pointer, position), 0, value)
+            return
+        first, offsets = lane_offsets(position, lane)
+        if offsets and sorted(offsets) == list(range(min(offsets), max(offsets) + 1)):
+            in_order = b.shuffle(value, sorted(range(len(offsets)), key=offsets.__getitem__))
+            b.store(self.indices.advance(view.pointer, first + min(offsets)), 0, in_order)
+        else:
+            for k in range(lane.high + 1):
+                at = position.substitute({lane: constant(k)})
+                b.store(self.indices.advance(view.pointer, at), 0, b.extract(value, k))

@@ -1,0 +1,116 @@
+"""Turns index expressions into values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+
+from hlocc.index.expr import Atom, Clamp, Expr, Lane, Lookup, Quotient, Remainder, Variable, constant
+from hlocc.kernel.builder import Builder
+from hlocc.kernel.ir import I32, I64, Pointer, Type, Value
+
+
+@cache
+def lane_of(lanes: int) -> Lane:
+    return Lane("lane", 0, lanes - 1)
+
+
+def _narrowest(low: int, high: int) -> Type:
+    return I32 if low >= -(1 << 31) and high < 1 << 31 else I64
+
+
+class Indices:
+    """Knows the value of each variable. Scalar indices are 64 bits wide, and vectors of them 32 where that fits."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self._values: dict[Atom, Value] = {}
+        self.look_up: Callable[[Lookup], Value]  # gives the element that an index is read from
+
+    def symbol(self, name: str, value: Value, low: int, high: int) -> Expr:
+        """An expression for a scalar that the caller knows to lie in `low..high`."""
+        variable = Variable(name, low, high)
+        self._values[variable] = value
+        return variable.expr
+
+    @contextmanager
+    def loop(self, name: str, start: Expr | int, stop: Expr | int) -> Iterator[Expr]:
+        first, last = (constant(bound) if isinstance(bound, int) else bound for bound in (start, stop))
+        if not (trips := last - first).terms and trips.offset == 1:
+            yield first
+        else:
+            with self.b.loop(name, self.value(first), self.value(last)) as counter:
+                yield self.symbol(name, counter, first.low, max(last.high - 1, first.low))
+
+    def blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:
+        """Loop over `0..size` in whole steps, then take what is left. Gives each block's start and length."""
+        whole, rest = divmod(size, step)
+        if whole:
+            with self.loop("block", 0, whole) as block:
+                yield block * step, step
+        if rest:
+            yield constant(whole * step), rest
+
+    def run(self, name: str, start: Expr, length: int, limit: int) -> AbstractContextManager[Expr]:
+        """A loop of `length` trips from `start`, which stops short at `limit`."""
+        return self.loop(name, start, (start + length).clamp(0, limit))
+
+    def value(self, expr: Expr) -> Value:
+        scalars, vectors = self._parts(expr)
+        total = self.b.constant(I64, 0)
+        for k, part in enumerate(scalars):
+            total = total + part if k else part
+        total += expr.offset
+        if not vectors:
+            return total
+        type = _narrowest(expr.low, expr.high)
+        return self._vector_sum(vectors, type) + self.b.resize(total, type, signed=True)
+
+    def advance(self, pointer: Pointer, expr: Expr) -> Pointer:
+        """`pointer + expr`, in steps from the outermost loop inwards so that each is hoisted and shared."""
+        scalars, vectors = self._parts(expr)
+        for part in [*scalars, expr.offset]:
+            pointer = self.b.advance(pointer, part)
+        if vectors:
+            reach = sum(abs(weight) * max(abs(atom.low), atom.high) for atom, weight in expr.terms)
+            pointer = self.b.advance(pointer, self._vector_sum(vectors, _narrowest(0, reach)))
+        return pointer
+
+    def _parts(self, expr: Expr) -> tuple[list[Value], list[tuple[Value, int]]]:
+        """The scalar terms, multiplied out and from the outermost inwards, and the vector terms."""
+        terms = [(self._atom(atom), weight) for atom, weight in expr.terms]
+        scalars = [value * weight for value, weight in terms if value.type.lanes == 1]
+        scalars.sort(key=lambda value: value.block.depth)
+        return scalars, [term for term in terms if term[0].type.lanes > 1]
+
+    def _vector_sum(self, terms: list[tuple[Value, int]], type: Type) -> Value:
+        first, *others = (self.b.resize(value, type, signed=True) * weight for value, weight in terms)
+        return sum(others, first)
+
+    def _atom(self, atom: Atom) -> Value:
+        value = self._values.get(atom)
+        if value is None or not value.block.is_open:
+            value = self._values[atom] = self._compute(atom)
+        return value
+
+    def _compute(self, atom: Atom) -> Value:
+        b = self.b
+        match atom:
+            case Lane():
+                return b.vector(I32, range(atom.high + 1))
+            case Quotient():
+                return b.binary("udiv", self.value(atom.inner), atom.divisor)
+            case Remainder():
+                return b.binary("urem", self.value(atom.inner), atom.divisor)
+            case Clamp():
+                value = self.value(atom.inner)
+                value = b.intrinsic("smax", value, atom.low) if atom.inner.low < atom.low else value
+                return b.intrinsic("smin", value, atom.high) if atom.inner.high > atom.high else value
+            case Lookup():
+                value = self.look_up(atom)
+                value = b.intrinsic("smax", value, 0) if atom.array.dtype.is_signed else value
+                if atom.high < atom.array.dtype.limits[1]:
+                    value = b.intrinsic("umin", value, atom.high)
+                return b.resize(value, I64 if value.type.lanes == 1 else _narrowest(0, atom.high), signed=False)
+        raise AssertionError(f"{atom} has no value here")

@@ -1,0 +1,113 @@
+"""Rules that spot what JAX means by a general instruction, and say it in a way that fuses or vectorises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hlocc.hlo import ops
+from hlocc.hlo.attributes import Range
+from hlocc.hlo.dtypes import PRED, S64
+from hlocc.hlo.graph import Computation, Instruction
+from hlocc.hlo.patterns import splat_value
+from hlocc.hlo.shapes import Shape
+from hlocc.passes.arithmetic import known_value
+from hlocc.passes.rewrite import RuleSet
+
+IDIOMS = RuleSet()
+
+
+def _map(computation: Computation, arrays: Sequence[Instruction]) -> Instruction:
+    attributes = {"dimensions": tuple(range(arrays[0].shape.rank)), "to_apply": computation}
+    return Instruction("map", Shape(computation.root.dtype, arrays[0].dims), arrays, attributes)
+
+
+def _window_dims(scatter: Instruction) -> list[int]:
+    """The size of a scatter's window along each dimension of its operand."""
+    dropped = (*scatter["inserted_window_dims"], *scatter["input_batching_dims"])
+    sizes = (scatter.operands[-1].dims[d] for d in scatter["update_window_dims"])
+    return [1 if d in dropped else next(sizes) for d in range(scatter.operands[0].shape.rank)]
+
+
+@IDIOMS.on("scatter")
+def scatter_one_known_window(scatter: Instruction) -> Instruction | None:
+    """x.at[1:-1].add(y) is an update of a slice."""
+    moved = scatter["scatter_dims_to_operand_dims"]
+    if scatter.shape.is_tuple or scatter["input_batching_dims"] or scatter.operands[1].size != len(moved):
+        return None
+    (target, indices, updates), window = scatter.operands, _window_dims(scatter)
+    if (known := known_value(indices)) is None or math.prod(window) != updates.size:
+        return None
+    corner = dict(zip(moved, map(int, known.flat), strict=True))
+    ranges = [Range(corner.get(d, 0), corner.get(d, 0) + size) for d, size in enumerate(window)]
+    if any(r.start < 0 or r.limit > n for r, n in zip(ranges, target.dims, strict=True)):
+        return target
+    new = _map(scatter["to_apply"], [ops.slice_of(target, ranges), ops.reshape(updates, window)])
+    return ops.dynamic_update_slice(target, new, [ops.full(S64, (), r.start) for r in ranges])
+
+
+@IDIOMS.on("scatter")
+def scatter_one_element_per_row(scatter: Instruction) -> Instruction | None:
+    """The gradient of picking one element from each row is a select on the column, which fuses with its users."""
+    moved, rows = scatter["scatter_dims_to_operand_dims"], scatter["input_batching_dims"]
+    if scatter.shape.is_tuple or len(moved) != 1 or not rows:
+        return None
+    target, indices, updates = scatter.operands
+    row_dims, paired = [target.dims[d] for d in rows], scatter["scatter_indices_batching_dims"]
+    is_one_each = updates.size == indices.size == math.prod(row_dims) and len(rows) == target.shape.rank - 1
+    if not is_one_each or splat_value(target) is None or list(paired) != sorted(paired):
+        return None
+    if target.dims[moved[0]] > indices.dtype.limits[1]:
+        return None
+    column, update = (ops.broadcast(ops.reshape(x, row_dims), target.dims, rows) for x in (indices, updates))
+    is_hit = ops.compare("EQ", ops.iota(indices.dtype, target.dims, moved[0]), column)
+    return ops.select(is_hit, _map(scatter["to_apply"], [target, update]), target)
+
+
+def _spelling(instruction: Instruction) -> object:
+    """A small expression as nested tuples."""
+    if instruction.opcode == "parameter":
+        return instruction["number"]
+    name = instruction.attributes.get("type") == "TOTALORDER" or instruction.attributes.get(
+        "direction", instruction.opcode
+    )
+    return name, *map(_spelling, instruction.operands)
+
+
+def _extreme_sought(combiner: Computation) -> str | None:
+    """If a combiner is that of argmax or argmin, the opcode for the value that it keeps."""
+    if len(combiner.parameters) == 4 and len(combiner.instructions) <= 14:
+        spelling = _spelling(combiner.root)
+        for opcode, beats in (("maximum", "GT"), ("minimum", "LT")):
+            wins = ("or", (beats, 0, 2), ("NE", 0, 0))
+            is_first = ("or", wins, ("and", ("EQ", 0, 2), ("LT", 1, 3)))
+            if spelling == ("tuple", ("select", wins, 0, 2), ("select", is_first, 1, 3)):
+                return opcode
+    return None
+
+
+@IDIOMS.on("reduce")
+def find_extreme_then_its_place(reduction: Instruction) -> Instruction | None:
+    """argmax is a maximum, then the least index at which it occurs. Both vectorise, and the first NaN still wins."""
+    if not (opcode := _extreme_sought(reduction["to_apply"])):
+        return None
+    values, places, initial, first = reduction.operands
+    along, start = reduction["dimensions"], splat_value(initial)
+    if places.opcode != "iota" or along != (places["iota_dimension"],) or splat_value(first) != 0 or start is None:
+        return None
+    limits = (-math.inf, math.inf) if values.dtype.is_float else values.dtype.limits
+    if (
+        start != limits[opcode == "minimum"]
+        or not places.dtype.is_integer
+        or values.dims[along[0]] > places.dtype.limits[1]
+    ):
+        return None
+    kept = [d for d in range(values.shape.rank) if d not in along]
+    is_best = ops.compare("EQ", values, ops.broadcast(ops.reduce(opcode, values, start, along), values.dims, kept))
+    if values.dtype is not PRED:
+        is_best = ops.elementwise("or", is_best, ops.compare("NE", values, values))
+    nowhere = places.dtype.limits[1]
+    place = ops.reduce("minimum", ops.select(is_best, places, nowhere), nowhere, along)
+    # The value is seldom used. Where it is, the original has the sign of a zero and the payload of a NaN.
+    original = reduction.with_operands([values, ops.elementwise("maximum", places, 0), initial, first])
+    return ops.make_tuple([ops.element(original, 0), place])

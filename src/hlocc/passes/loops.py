@@ -1,0 +1,138 @@
+"""Passes over loops: flatten and prune their state, unroll short ones, hoist what does not change."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from hlocc.hlo import ops
+from hlocc.hlo.graph import Computation, Instruction, post_order
+from hlocc.hlo.opcodes import ELEMENTWISE, OPCODES
+from hlocc.hlo.patterns import REARRANGEMENTS, splat_value
+from hlocc.passes.control import (
+    Body,
+    Loop,
+    edit_control_flow,
+    flatten_conditional,
+    is_self_contained,
+    slots_for,
+    with_bodies,
+)
+
+MAX_UNROLLED_TRIPS = 8
+MAX_UNROLLED_SIZE = 500
+LARGE_STATE = 1024  # elements
+_FUSIBLE = ELEMENTWISE | REARRANGEMENTS | {"parameter", "constant", "iota", "dynamic-slice", "concatenate"}
+
+
+def tidy_control_flow(computation: Computation, is_in_loop: bool = False) -> Computation:
+    """Give every loop and branch flat tuples, without the arrays that are constant or never used."""
+    used: dict[Instruction, set[int] | None] = {computation.root: None}  # None: the whole tuple
+    for instruction in computation.instructions:
+        for operand in instruction.operands:
+            if instruction.opcode != "get-tuple-element":
+                used[operand] = None
+            elif (elements := used.setdefault(operand, set())) is not None:
+                elements.add(instruction["index"])
+
+    def edit(old: Instruction, new: Instruction) -> tuple[Instruction, Instruction]:
+        new = with_bodies(new, lambda body: tidy_control_flow(body, is_in_loop or old.opcode == "while"))
+        if old.opcode == "conditional":
+            return flatten_conditional(new)
+        is_flat = old.shape.is_tuple and not any(element.is_tuple for element in old.shape.elements)
+        return _tidy_loop(new, used.get(old) if is_flat else None, is_in_loop)
+
+    return edit_control_flow(computation, edit)
+
+
+def _tidy_loop(old: Instruction, used: set[int] | None, is_in_loop: bool) -> tuple[Instruction, Instruction]:
+    loop = Loop.open(old)
+    known = {slot: value for slot, value in loop.unchanged.items() if is_self_contained(value)}
+    trips = _trip_count(loop, known)
+    if trips is not None and not old.has_effect and _should_unroll(loop, trips, is_in_loop):
+        values = loop.initial
+        for _ in range(trips):
+            values = loop.body.substituted(dict(zip(loop.slots, values, strict=True))).results
+        return old, ops.nest(old.shape, values)
+
+    unchanged, numbers = loop.unchanged, {slot: k for k, slot in enumerate(loop.slots)}
+    wanted = [slot for k, slot in enumerate(loop.slots) if (used is None or k in used) and slot not in unchanged]
+    live, pending = set(), [*loop.test.roots, *loop.body.effects, *wanted]
+    while pending:
+        if (instruction := pending.pop()) not in live:
+            live.add(instruction)
+            pending += [loop.body.results[numbers[instruction]]] if instruction in numbers else instruction.operands
+    new, finals = loop.close([k for slot, k in numbers.items() if slot in live and slot not in known], known)
+    return new, ops.nest(old.shape, finals)
+
+
+def _trip_count(loop: Loop, known: dict[Instruction, Instruction]) -> int | None:
+    """Of a loop that counts up by one from a constant to a constant."""
+    (test,) = loop.test.results
+    if test.opcode != "compare" or test["direction"] != "LT" or test.operands[0] not in loop.slots:
+        return None
+    counter, bound = test.operands
+    k = loop.slots.index(counter)
+    step, first, last = loop.body.results[k], splat_value(loop.initial[k]), splat_value(known.get(bound, bound))
+    counts = step.opcode == "add" and step.operands[0] is counter and splat_value(step.operands[1]) == 1
+    if not (counts and counter.dtype.is_integer) or first is None or last is None:
+        return None
+    return max(int(last) - int(first), 0)
+
+
+def _should_unroll(loop: Loop, trips: int, is_in_loop: bool) -> bool:
+    """A few elementwise trips fuse into one kernel. That is worth the code if the state is large or the loop hot."""
+    if trips <= 1 or trips > MAX_UNROLLED_TRIPS:
+        return trips <= 1
+    body = post_order(loop.body.results)
+    is_worthwhile = is_in_loop or any(slot.size >= LARGE_STATE for slot in loop.slots)
+    return is_worthwhile and trips * len(body) <= MAX_UNROLLED_SIZE and all(each.opcode in _FUSIBLE for each in body)
+
+
+def invariants(instructions: list[Instruction], unchanged: Container[Instruction]) -> set[Instruction]:
+    """The instructions of a loop's body that give the same value on every trip."""
+    found: set[Instruction] = set()
+    for instruction in instructions:
+        is_derived = instruction.opcode != "parameter" and all(operand in found for operand in instruction.operands)
+        if instruction in unchanged or (is_derived and not instruction.has_effect):
+            found.add(instruction)
+    return found
+
+
+def hoist_invariants(computation: Computation) -> Computation:
+    def edit(old: Instruction, new: Instruction) -> tuple[Instruction, Instruction]:
+        new = with_bodies(new, hoist_invariants)
+        return _hoist(new) if old.opcode == "while" else (new, new)
+
+    return edit_control_flow(computation, edit)
+
+
+def _hoist(old: Instruction) -> tuple[Instruction, Instruction]:
+    loop = Loop.open(old)
+    unchanged, roots = loop.unchanged, [*loop.test.roots, *loop.body.roots]
+    instructions = post_order(roots)
+    fixed = invariants(instructions, unchanged)
+    spread: set[Instruction] = set()  # cheaper to compute again than to read back
+    for each in instructions:
+        is_cheap = each.opcode in REARRANGEMENTS or (each.opcode in ELEMENTWISE and OPCODES[each.opcode].cost <= 1)
+        if each.opcode in ("broadcast", "iota") or (is_cheap and all(x in spread for x in each.operands)):
+            spread.add(each)
+    hoisted, inside = [], set(roots)
+    for each in reversed(instructions):
+        stays = each.opcode in REARRANGEMENTS or each.opcode in ("tuple", "constant", "parameter") or each in spread
+        if each in inside and each in fixed and not stays and not each.shape.is_tuple:
+            hoisted.append(each)
+        elif each in inside:
+            inside.update(each.operands)
+
+    values = Body("", hoisted, []).substituted(unchanged).results
+    slots = slots_for(hoisted)
+    changes = dict(zip(hoisted, slots, strict=True))
+    test, body = loop.test.substituted(changes), loop.body.substituted(changes)
+    body.results += slots
+    wider = Loop(loop.slots + slots, loop.initial + values, test, body, loop.origin)
+    read = {operand for each in post_order([*test.roots, *body.roots]) for operand in each.operands}
+    read.update(test.results, (x for x, slot in zip(body.results, wider.slots, strict=True) if x is not slot))
+    new, finals = wider.close(
+        [k for k, slot in enumerate(wider.slots) if slot in read or body.results[k] is not slot], {}
+    )
+    return new, ops.nest(old.shape, finals)
