@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int32, c_int64, c_void_p, py_object
 from typing import Any
 
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from hlocc.llvm import jit, pipeline, target
 from hlocc.llvm.template import expand, structure

@@ -83,10 +83,10 @@ class Program:
         if status := self._library.run(table.main, *buffers, ctypes.byref(call)):
             table.fail(status)
 
-    def _convert_and_call(self, *arguments: Any, donate: Iterable[int] = ()) -> Any:
+    def _convert_and_call(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
         leaves = self._leaves(arguments)
         donated: list[Array | None] = [None] * len(self._results)
-        if donate:
+        if donate is not None:
             offered = self._leaf_numbers(donate)
             for result, argument in self._signature.aliases.items():
                 if argument in offered and self._may_overwrite(leaves, argument, result):

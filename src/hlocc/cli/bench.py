@@ -1,0 +1,114 @@
+"""`hlocc bench`."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from hlocc import compiler, hlo
+from hlocc.checking.agreement import disagreement
+from hlocc.checking.arguments import fill_elided, random_arguments
+from hlocc.checking.xla import XlaProgram, text_for_xla
+from hlocc.cli import array_files, common
+from hlocc.errors import Error
+from hlocc.hlo.graph import Module
+from hlocc.reference import Value
+
+T = TypeVar("T")
+
+# Compiled first, so that starting each compiler is not counted against the module.
+_WARM_UP = "HloModule warm_up\nENTRY main {\n x = f32[8] parameter(0)\n ROOT y = f32[8] add(x, x)\n}\n"
+
+
+class Timing(NamedTuple):
+    compile: float
+    median: float
+    fastest: float
+    calls: int
+    result: Value
+
+    def __str__(self) -> str:
+        run = f"{_duration(self.median)} (median of {self.calls:,}; fastest {_duration(self.fastest)})"
+        return f"compile {_duration(self.compile):>10}   run {run}"
+
+
+@click.command()
+@click.argument("file", type=Path)
+@click.argument("argument_files", metavar="[ARG.npy]...", nargs=-1, type=Path)
+@click.option("--against", type=click.Choice(["xla"]), help="Time XLA:CPU too, and compare the results.")
+@click.option("--seconds", type=click.FloatRange(0, 86400), default=1.0, metavar="S", help="Time to spend on calls.")
+@common.seed_flag
+@common.module_flag
+@common.compiler_flags
+def bench(
+    file: Path,
+    argument_files: tuple[Path, ...],
+    against: str | None,
+    seconds: float,
+    seed: int,
+    number: int | None,
+    **flags: Any,
+) -> None:
+    """Time compiling FILE and calling it. Constants written {...} get random values; the cache is off by default."""
+    flags["cache"] = flags["cache"] or False
+    common.resolve(flags)
+    modules = common.read_modules(file, number)
+    compiler.compile(_WARM_UP, **flags)
+    if against:
+        XlaProgram(hlo.parse(hlo.read(_WARM_UP)))
+    for module in (fill_elided(module, seed) for module in modules):
+        if argument_files:
+            arguments = array_files.read_arguments(module, argument_files)
+        else:
+            arguments = random_arguments(module, seed)
+        ours = _time_hlocc(module, arguments, seconds, flags)
+        click.echo(f"{module.name}\n  hlocc  {ours}")
+        if against:
+            theirs = _time_xla(module, arguments, seconds)
+            click.echo(f"  XLA    {theirs}")
+            ratios = f"compile {theirs.compile / ours.compile:.2f}x, run {theirs.median / ours.median:.2f}x"
+            click.echo(f"  XLA's time over hlocc's: {ratios}")
+            if difference := disagreement(ours.result, theirs.result):
+                raise Error(f"{module.name} disagrees with XLA: {difference}", hint="ask `hlocc run --check`")
+
+
+def _time_hlocc(module: Module, arguments: list[Value], seconds: float, flags: dict[str, Any]) -> Timing:
+    text = hlo.to_text(module)
+    executable, compile_seconds = _timed(lambda: compiler.compile(text, **flags))
+    call = functools.partial(executable, *arguments)
+    result = call()
+    return Timing(compile_seconds, *_time_calls(call, seconds), result)
+
+
+def _time_xla(module: Module, arguments: list[Value], seconds: float) -> Timing:
+    _, our_share = _timed(lambda: text_for_xla(module))  # XlaProgram starts with this, which is not XLA's work
+    program, compile_seconds = _timed(lambda: XlaProgram(module))
+    result = program(*arguments)
+    call = functools.partial(program.execute, program.put(arguments))
+    return Timing(compile_seconds - our_share, *_time_calls(call, seconds), result)
+
+
+def _time_calls(call: Callable[[], object], seconds: float) -> tuple[float, float, int]:
+    deadline = time.perf_counter() + seconds
+    samples = [_timed(call)[1]]
+    while time.perf_counter() < deadline:
+        samples.append(_timed(call)[1])
+    return statistics.median(samples), min(samples), len(samples)
+
+
+def _timed(action: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    result = action()
+    return result, time.perf_counter() - start
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.2f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
