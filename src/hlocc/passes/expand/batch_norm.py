@@ -25,7 +25,7 @@ class _BatchNorm:
         return Term(ops.reduce("add", x.node, 0, (d for d in range(len(self.dims)) if d != self.feature)))
 
     def inverse_deviation(self, variance: Term) -> Term:
-        return (variance + self.instruction["epsilon"]).apply("rsqrt")
+        return (variance + float(self.instruction["epsilon"])).apply("rsqrt")
 
     def normalized(self, mean: Term, variance: Term) -> Term:
         x, scale, offset = self.operands[:3]

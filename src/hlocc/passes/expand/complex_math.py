@@ -296,18 +296,19 @@ def _asinh_of_sum(first: tuple[Term, Term], second: tuple[Term, Term], z: Comple
 def acos(z: Complex) -> Complex:
     below, above = sqrt((-z).shifted(1)), sqrt(z.shifted(1))
     angle = (2 * below.re.apply("atan2", above.re)).unless(z.is_infinite(), abs(z.im).apply("atan2", z.re))
+    angle = angle.unless(z.re.equals(0), math.pi / 2)
     return Complex(angle, _asinh_of_sum((above.re, below.im), (above.im, below.re), z).with_sign_of(-z.im))
 
 
 def asin(z: Complex) -> Complex:
     below, above = sqrt((-z).shifted(1)), sqrt(z.shifted(1))
     cosine = (below.re * above.re - below.im * above.im).unless(_Modulus(z).large | z.is_infinite(), abs(z.im))
-    return Complex(z.re.apply("atan2", cosine), -acos(z).im)
+    return Complex(z.re.apply("atan2", cosine).unless(z.re.equals(0), z.re), -acos(z).im)
 
 
 def acosh(z: Complex) -> Complex:
     angle = acos(z)
-    return Complex(abs(angle.im), angle.re.with_sign_of(z.im))
+    return Complex(abs(angle.im), angle.re.with_sign_of(z.im).unless(z.im.is_nan(), z.im))
 
 
 def atanh(z: Complex) -> Complex:
@@ -316,7 +317,8 @@ def atanh(z: Complex) -> Complex:
     re = (x / distance * 4 / distance).apply("log-plus-one") * 0.25
     re = re.unless(distance < 2**-20, (modulus(Complex(1 + x, z.im)).apply("log") - distance.apply("log")) * 0.5)
     im = (z.im.apply("atan2", 1 + x) + z.im.apply("atan2", 1 - x)) * 0.5
-    return Complex(re.unless(z.is_infinite(), 0).with_sign_of(z.re), im)
+    im = im.unless(z.im.is_infinite(), x.like(math.pi / 2).with_sign_of(z.im))
+    return Complex(re.unless(z.is_infinite() | x.equals(0), 0).with_sign_of(z.re), im)
 
 
 FUNCTIONS: dict[str, Callable[..., Complex]] = {

@@ -6,7 +6,7 @@ from hlocc.hlo import ops
 from hlocc.hlo.dtypes import S32
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape, tuple_shape
-from hlocc.passes.expand.building import build, pick, zeros
+from hlocc.passes.expand.building import build, zeros
 from hlocc.passes.expand.registry import EXPANSIONS
 
 
@@ -15,23 +15,6 @@ def broadcast_scalar_operands(op: Instruction) -> Instruction | None:
     if all(operand.dims == op.dims for operand in op.operands):
         return None
     return op.with_operands([x if x.dims else ops.broadcast(x, op.dims, ()) for x in op.operands])
-
-
-@EXPANSIONS.on("broadcast")
-def drop_stretched_dimensions(broadcast: Instruction) -> Instruction | None:
-    (x,), targets = broadcast.operands, broadcast["dimensions"]
-    kept = [target for target, size in zip(targets, x.dims, strict=True) if broadcast.dims[target] == size]
-    if len(kept) == len(targets):
-        return None
-    return ops.broadcast(ops.reshape(x, (broadcast.dims[d] for d in kept)), broadcast.dims, kept)
-
-
-@EXPANSIONS.on("dynamic-slice", "dynamic-update-slice")
-def split_vector_of_starts(op: Instruction) -> Instruction | None:
-    *arrays, starts = op.operands
-    if len(arrays) != (1 if op.opcode == "dynamic-slice" else 2) or not starts.dims:
-        return None
-    return op.with_operands([*arrays, *(pick(starts, 0, d) for d in range(starts.size))])
 
 
 @EXPANSIONS.on("real", "imag")

@@ -95,7 +95,7 @@ def _physical_call(original: Instruction, call: Instruction) -> Instruction:
     ]
     physical = remade(call, map_leaves(call.shape, _physical_shape), operands)
     physical = physical.with_attributes(operand_layout_constraints=None, declared=(declared, call.shape))
-    if not any(call.shape.leaves()):
+    if not any(call.shape.leaves()):  # An empty result would not reach the call.
         return physical
     return ops.nest(call.shape, map(_from_physical, ops.leaves(physical), call.shape.leaves()))
 
@@ -118,12 +118,13 @@ def physical_entry(module: Module) -> Module:
     for old, declared in zip(entry.parameters, declared_parameters, strict=True):
         arrays = []
         for leaf, shape in zip(declared.leaves(), old.shape.leaves(), strict=True):
-            parameters.append(
-                Instruction("parameter", _physical_shape(leaf), (), {"number": len(parameters)}, old.origin)
-            )
+            number, physical = len(parameters), _physical_shape(leaf)
+            is_same = number == old["number"] and physical == old.shape
+            parameters.append(old if is_same else remade(old, physical).with_attributes(number=number))
             arrays.append(_as_declared(_from_physical(parameters[-1], leaf), shape))
         arguments.append(ops.nest(old.shape, arrays))
-    root, effects = ops.inline(entry, arguments)
+    is_unchanged = tuple(arguments) == entry.parameters
+    root, effects = (entry.root, list(entry.effects)) if is_unchanged else ops.inline(entry, arguments)
     results = ops.make_tuple(map(_to_physical, ops.leaves(root), declared_result.leaves()))
 
     all_parameters = tuple_shape(declared_parameters)
