@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,14 @@ def strides_of(shape: Shape) -> list[int]:
         strides[axis] = step
         step *= max(shape.dims[axis], 1)
     return strides
+
+
+def views_of(values: Iterable[Any]) -> list[Array] | None:
+    """The values as NumPy arrays, if all can be."""
+    try:
+        return list(map(np.asarray, values))
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        return None
 
 
 def laid_out(array: Array, shape: Shape) -> Array:

@@ -14,7 +14,7 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from hlocc.llvm import jit, pipeline, target
 from hlocc.llvm.template import expand, structure
 from hlocc.options import Options
-from hlocc.runtime import blocks, cache, entry, threads
+from hlocc.runtime import blocks, cache, entry, threads, workers
 
 _PROGRAM_IMPORTS = ("hlocc_parallel_for", "hlocc_scratch", "hlocc_poll")
 _PYTHON_ENTRIES = ("hlocc_call", "hlocc_call_checked")
@@ -61,7 +61,7 @@ def library(use_cache: bool = True) -> Library:
 
 
 def source(architecture: str) -> str:
-    text = threads.source(architecture) + blocks.SOURCE + entry.SOURCE
+    text = threads.source(architecture) + workers.SOURCE + blocks.SOURCE + entry.SOURCE
     return expand(text, *threads.STRUCTURES, *blocks.STRUCTURES, *entry.STRUCTURES)
 
 

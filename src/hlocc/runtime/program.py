@@ -63,6 +63,7 @@ class Program:
         )
         pointees = (self._table, code, constants, leaves, nest)
         self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self._table), None, pointees)
+        self._call_if_fit = library.builtin("hlocc_call", ctypes.addressof(self._table), lambda *_: None, pointees)
 
     def function(self) -> Callable[..., Any]:
         return self._library.builtin("hlocc_call", ctypes.addressof(self._table), self._convert_and_call)
@@ -84,6 +85,10 @@ class Program:
             table.fail(status)
 
     def _convert_and_call(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
+        # NumPy scalars and JAX arrays are common, and need no more than a view.
+        views = arrays.views_of(arguments) if donate is None and self._table.direct_count > 0 else None
+        if views and (outcome := self._call_if_fit(*views)) is not None:
+            return outcome
         leaves = self._leaves(arguments)
         donated: list[Array | None] = [None] * len(self._results)
         if donate is not None:
