@@ -22,7 +22,7 @@ from hlocc.kernel import formats
 from hlocc.kernel.access import Memory, View
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.generator import Generator
-from hlocc.kernel.indices import Indices, lane_of
+from hlocc.kernel.indices import Indices, lane_of, vector_runs
 from hlocc.kernel.ir import I8, I64, POINTER, Aliasing, Function, Pointer, Type
 from hlocc.machine import Machine
 from hlocc.memory import arena
@@ -195,8 +195,9 @@ class _Emitter:
         return Generator(self.memory, reduction.operands[1:], {})
 
     def _flat_loop(self, size: int) -> Iterator[Index]:
-        for start, lanes in self.indices.blocks(size, self.b.machine.vector_bytes // 2):
-            yield (start + lane_of(lanes).expr,)
+        width = self.b.machine.vector_bytes // 4
+        for start, lanes in self.indices.blocks(size, 2 * width):
+            yield from ((start + at + lane_of(run).expr,) for at, run in vector_runs(lanes, width))
 
     def emit_finish(self) -> None:
         for reduction in self.partials:

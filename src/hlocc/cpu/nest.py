@@ -16,7 +16,7 @@ from hlocc.kernel import shuffles
 from hlocc.kernel.access import Store
 from hlocc.kernel.builder import Variable
 from hlocc.kernel.generator import reducing_opcode
-from hlocc.kernel.indices import lane_of
+from hlocc.kernel.indices import lane_of, vector_runs
 from hlocc.kernel.ir import Value
 
 LONG_SUM = 64  # terms in one lane, beyond which a float sum is taken in blocks
@@ -95,7 +95,15 @@ class _Nest:
                 blocks = self.indices.blocks(high - low, step)
             for start, length in blocks:
                 first = start + low
-                yield [first + lane_of(length).expr] if axis.lanes > 1 else [first + k for k in range(length)]
+                yield self._vectors(axis, first, length) if axis.lanes > 1 else [first + k for k in range(length)]
+
+    def _vectors(self, axis: Axis, first: Expr, length: int) -> list[Expr]:
+        """Results may be computed twice within one trip, so there a ragged end steps back to fill its register."""
+        width = self.tile.width
+        runs = vector_runs(length, width)
+        if length > width > runs[-1][1] and not axis.is_reduced:
+            runs[-1] = length - width, width
+        return [first + start + lane_of(lanes).expr for start, lanes in runs]
 
     def _overlapping_blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:
         with self.indices.loop("block", 0, math.ceil(size / step)) as block:
@@ -120,11 +128,12 @@ class _Nest:
         if not self.reductions:
             self._body(points, [])
             return
-        lanes = 1
-        if self.vector:
-            is_folded = self.vector.is_reduced
-            lanes = 1 << (self.vector.lanes - 1).bit_length() if is_folded else self._lanes_at(points[0])
-        totals = self._new_totals(self.reductions, len(points), lanes)
+        if self.vector and self.vector.is_reduced:
+            longest = vector_runs(self.vector.lanes, self.tile.width)[0][1]
+            widths = [1 << (longest - 1).bit_length() for _ in points]
+        else:
+            widths = [self._lanes_at(point) for point in points]
+        totals = self._new_totals(widths)
         self._reduced_loops(self.reduced, points, totals)
         self._finish(points, totals)
 
@@ -134,12 +143,12 @@ class _Nest:
 
     # The loops over terms
 
-    def _new_totals(self, roots: Sequence[Root], copies: int, lanes: int) -> list[Total]:
+    def _new_totals(self, widths: Sequence[int]) -> list[Total]:
         b, start = self.b, self.generator.start
         return [
             Total(root, copy, [b.variable(b.splat(value, lanes)) for value in start(root.instruction)])
-            for copy in range(copies)
-            for root in roots
+            for copy, lanes in enumerate(widths)
+            for root in self.reductions
         ]
 
     def _reduced_loops(self, axes: Sequence[Axis], points: list[Point], totals: list[Total]) -> None:
@@ -168,13 +177,13 @@ class _Nest:
             return
         length = 1 if below > LONG_SUM // 2 else max(math.isqrt(trips // below), LONG_SUM // 2 // below)
         with self.indices.loop("sum", 0, math.ceil(trips / length)) as block:
-            partial = self._new_totals(self.reductions, totals[-1].copy + 1, totals[0].variables[0].type.lanes)
+            partial = self._new_totals([total.variables[0].type.lanes for total in totals[:: len(self.reductions)]])
             with self.indices.run("term", block * length, length, trips) as trip:
-                yield [trip * axis.lanes + lane_of(axis.lanes).expr], partial
+                yield self._vectors(axis, trip * axis.lanes, axis.lanes), partial
             for total, part in zip(totals, partial, strict=True):
                 total.set(self.generator.combine(total.root.instruction, total.get(), part.get()))
         if rest := axis.extent % axis.lanes:
-            yield [constant(axis.extent - rest) + lane_of(rest).expr], totals
+            yield self._vectors(axis, constant(axis.extent - rest), rest), totals
 
     def _may_block(self) -> bool:
         stage = self.tile.stage

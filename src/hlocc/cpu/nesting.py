@@ -35,7 +35,7 @@ def plan_nest(tile: Tile) -> tuple[Space, list[Axis]]:
 
 def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     stage, machine = tile.stage, tile.b.machine
-    width, body = cost.lanes(stage, machine), cost.operations(stage)
+    width, body = tile.width, cost.operations(stage)
     candidates = [axis for axis in reversed(space.axes) if not (axis.is_reduced and stage.whole)]
     vector = min([*candidates, None], key=lambda axis: _cost(space, axis, width, body))
     if space.points <= TINY and body < 20 * len(stage.roots):
@@ -67,7 +67,7 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if vector.is_reduced:
         return [*outer, *jammed, *sorted([*reduced, vector], key=lambda axis: (axis.jam > 1, axis is vector))]
     is_deep = space.terms > 2 * STREAMS and space.terms * vector.extent * 4 > machine.l1_bytes * 2
-    if reduced and is_deep and vector.extent > vector.lanes and not stage.whole and not reduced[0].cuts:
+    if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
         reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
     return [*outer, vector, *jammed, *reduced]
 
@@ -121,11 +121,13 @@ def _transposed_axis(space: Space, vector: Axis, width: int) -> Axis | None:
 
 def _interleaved(vector: Axis, width: int, body: int, totals: int, registers: int) -> int:
     """Lanes for a vector axis. Several registers at once hide latency, but multiply the code."""
-    most = 4 if body <= (24 if totals else 6) else 2 if body <= 120 else 1
+    most = 4 if body <= (12 if totals else 6) else 2 if body <= 120 else 1
     while most > 1 and (most * totals > registers // 2 or most * width > vector.extent):
         most //= 2
     if most > 2 and vector.extent % (most * width) and vector.extent % (most // 2 * width) == 0 and not totals:
         most //= 2
+    if totals and not vector.is_reduced and math.ceil(vector.extent / width) * totals <= registers // 2 and body <= 12:
+        return vector.extent  # one pass over the terms
     return min(most * width, vector.extent)
 
 
@@ -145,7 +147,7 @@ def _cut(tile: Tile, space: Space, vector: Axis | None) -> None:
 def _plan_contraction(tile: Tile, space: Space) -> list[Axis]:
     """The microkernel: a block of totals in registers, vectors of one operand times scalars of the other."""
     machine, root = tile.b.machine, tile.stage.roots[0]
-    width = cost.lanes(tile.stage, machine)
+    width = tile.width
     along = root.at[root.instruction["vector_dimension"]].substitute(space.coordinates).variables
     vector = next((axis for axis in space.axes if axis.variable in along), None)
     if not vector:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 
 from hlocc.cpu.tile import Point, Tile, at_point
-from hlocc.fusion import cost
 from hlocc.hlo.patterns import scan_of
 from hlocc.index.expr import Expr, constant
 from hlocc.kernel.generator import reducing_opcode
@@ -19,7 +18,7 @@ LONG_SCAN = 64  # steps, beyond which a float sum restarts in blocks, so that it
 def emit_scan(tile: Tile) -> None:
     """Vectors lie along the last dimension. If the scan does too, each vector is scanned in its register."""
     (along,) = tile.stage.whole
-    last, lanes = len(tile.spans) - 1, cost.lanes(tile.stage, tile.b.machine)
+    last, lanes = len(tile.spans) - 1, tile.width
     with tile.loops([p for p in range(last) if p != along]) as outer:
         if along == last:
             _Scan(tile, outer, 1).emit(along, 1 if tile.is_plain else lanes)

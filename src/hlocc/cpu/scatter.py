@@ -86,7 +86,7 @@ class _Scatter:
         last = self.window[-1] if self.window else None
         if last is not None and tile.stage.variables[last] not in offsets[-1].variables:
             last = None
-        lanes = cost.lanes(tile.stage, self.b.machine) * (2 if cost.operations(tile.stage) > 12 else 4)
+        lanes = tile.width * (2 if cost.operations(tile.stage) > 12 else 4)
         with tile.loops([p for p in self.window if p != last]) as inner:
             for vector, _ in tile.vectors(last, lanes):
                 point = outer | inner | vector

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from hlocc.cpu.tile import Point, Tile, at_point
-from hlocc.fusion import cost, indexing
+from hlocc.fusion import indexing
 from hlocc.index import flat
 from hlocc.index.expr import Expr, Index
 from hlocc.kernel.ir import I1, I32, Value
@@ -20,7 +20,7 @@ def emit_select_and_scatter(tile: Tile) -> None:
     stage, root = tile.stage, tile.stage.roots[0]
     still = [p for p in range(len(stage.dims)) if p not in stage.whole]
     vector = still.pop() if still else None
-    lanes = 2 * cost.lanes(stage, tile.b.machine)
+    lanes = 2 * tile.width
     outside = [p for p in still if p < min(stage.whole, default=0)]
     with tile.loops(outside) as outer:
         initial = tile.generator.element(root.instruction.operands[2], ())

@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlocc.fusion import cost
 from hlocc.fusion.stage import Stage
 from hlocc.index.expr import Expr, Index, Variable
 from hlocc.kernel.generator import Generator
-from hlocc.kernel.indices import lane_of
+from hlocc.kernel.indices import lane_of, vector_runs
 from hlocc.kernel.ir import Pointer, Type
 
 
@@ -43,6 +44,7 @@ class Tile:
         self.memory = self.generator.memory
         self.indices = self.memory.indices
         self.views = self.generator.views
+        self.width = cost.lanes(self.stage, self.b.machine)  # of one register
 
     @contextmanager
     def loops(self, positions: Sequence[int]) -> Iterator[Point]:
@@ -60,5 +62,6 @@ class Tile:
             yield {}, 1
             return
         start, size = self.spans[position]
-        for offset, width in self.indices.blocks(size, 1 if self.is_plain else lanes):
-            yield {self.stage.variables[position]: start + offset + lane_of(width).expr}, width
+        for block, length in self.indices.blocks(size, 1 if self.is_plain else lanes):
+            for offset, width in vector_runs(length, self.width):
+                yield {self.stage.variables[position]: start + block + offset + lane_of(width).expr}, width

@@ -16,6 +16,18 @@ def lane_of(lanes: int) -> Lane:
     return Lane("lane", 0, lanes - 1)
 
 
+def vector_runs(lanes: int, width: int) -> list[tuple[int, int]]:
+    """Split a vector into starts and lengths, each a power of two or under one register of `width` lanes.
+
+    LLVM takes any other vector apart, lane by lane, wherever it lives from one block to the next.
+    """
+    runs, start = [], 0
+    while left := lanes - start:
+        runs.append((start, left if left < width else 1 << left.bit_length() - 1))
+        start += runs[-1][1]
+    return runs
+
+
 def _narrowest(low: int, high: int) -> Type:
     return I32 if low >= -(1 << 31) and high < 1 << 31 else I64
 
