@@ -11,6 +11,7 @@ from hlocc.kernel.ir import Value
 from hlocc.kernel.math.coefficients import ASIN, ATAN
 from hlocc.kernel.math.floats import absolute, narrow, polynomial, to_bits, widen, with_sign_of
 from hlocc.kernel.math.outline import out_of_line
+from hlocc.kernel.math.pairs import ordered_sum
 from hlocc.kernel.math.trigonometric import HALF_PI
 
 
@@ -18,7 +19,8 @@ def _past_quarter_turns(b: Builder, count: Value, t: Value, series: Value) -> Va
     """count pi / 2 + t + t series, where count is a multiple of 1/2 up to 2."""
     high = HALF_PI[0] if t.type.bits == 64 else float(np.float32(HALF_PI[0]))
     small = b.multiply_add(t, series, count * (HALF_PI[0] - high + HALF_PI[1]))
-    return b.multiply_add(count, high, t) + small
+    leading = ordered_sum(count * high, t)
+    return leading.high + (leading.low + small)
 
 
 def _arc(b: Builder, x: Value) -> tuple[Value, Value, Value]:

@@ -8,7 +8,7 @@ from hlocc.kernel.builder import Builder
 from hlocc.kernel.ir import Value
 from hlocc.kernel.math import pairs
 from hlocc.kernel.math.exponential import exp, exp_for_f32
-from hlocc.kernel.math.floats import absolute, is_finite, narrow, to_bits, widen, with_sign_of
+from hlocc.kernel.math.floats import absolute, is_finite, is_nan, narrow, to_bits, widen, with_sign_of
 from hlocc.kernel.math.logarithm import log, log_for_f32, long_log
 from hlocc.kernel.math.outline import out_of_line
 from hlocc.kernel.math.rounding import round_to_even
@@ -27,7 +27,7 @@ def cbrt(b: Builder, x: Value) -> Value:
     size = absolute(b, x)
     if x.type.bits == 32:
         return with_sign_of(b, narrow(b, exp_for_f32(b, log_for_f32(b, widen(b, size)) * (1 / 3)), x), x)
-    guess = exp(b, log(b, size) * (1 / 3))
+    guess = exp(b, log(b, size) * (1 / 3), may_overflow=False)
     root = b.multiply_add(size / (guess * guess) - guess, 1 / 3, guess)  # Newton's step
     return b.select(b.compare("ord", root, root), with_sign_of(b, root, x), x)
 
@@ -70,7 +70,13 @@ def _power(b: Builder, x: Value, y: Value) -> Value:
         high, low = pairs.product(b, logarithm.high, y)
         in_range = b.compare("olt", absolute(b, high), 1000)
         result = exp(b, high, b.select(in_range, b.multiply_add(logarithm.low, y, low), 0))
+    is_special = b.compare("ule", x, 0) | is_nan(b, result)
+    return b.patch(result, is_special, lambda: _special_power(b, result, x, y))
 
+
+def _special_power(b: Builder, result: Value, x: Value, y: Value) -> Value:
+    """x^y as IEEE 754 defines it, given exp(y log |x|)."""
+    size = absolute(b, x)
     is_whole = b.compare("oeq", round_to_even(b, y), y)
     is_odd = is_whole & b.compare("one", round_to_even(b, y * 0.5) * 2, y)
     result = b.select(is_odd & b.compare("slt", to_bits(b, x), 0), -result, result)

@@ -37,46 +37,87 @@ def cos(b: Builder, x: Value) -> Value:
 
 @out_of_line
 def tan(b: Builder, x: Value) -> Value:
-    wide = widen(b, x)
     if x.type.bits == 32:
-        usual, is_hard = narrow(b, _short_sine(b, wide, 0) / _short_sine(b, wide, 1), x), _is_far(b, x)
+        usual, is_hard = narrow(b, _short_sine(b, x, 0) / _short_sine(b, x, 1), x), _is_far(b, x)
     else:
         quadrant, r, is_hard = _reduce(b, x)
         usual = _keep_zero(b, _tangent_in(b, quadrant, r), x)
-    return b.patch(usual, is_hard, lambda: _tangent_of_any(b, x))
+    return b.patch(usual, is_hard, lambda: _hard_tangent(b, x))
 
 
 def _sine(b: Builder, x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns pi / 2)."""
     if x.type.bits == 32:
-        usual, is_hard = narrow(b, _short_sine(b, widen(b, x), quarter_turns), x), _is_far(b, x)
+        usual, is_hard = narrow(b, _short_sine(b, x, quarter_turns), x), _is_far(b, x)
     else:
         quadrant, r, is_hard = _reduce(b, x)
         usual = _sine_in(b, quadrant + quarter_turns, r)
         usual = usual if quarter_turns else _keep_zero(b, usual, x)
-    return b.patch(usual, is_hard, lambda: _sine_of_any(b, x, b.constant(x.type.as_integer, quarter_turns)))
+    return b.patch(usual, is_hard, lambda: _hard_sine(b, x, b.constant(x.type.as_integer, quarter_turns)))
+
+
+@lane_by_lane
+def _hard_sine(b: Builder, x: Value, quarter_turns: Value) -> Value:
+    if x.type.bits == 32:
+        return narrow(b, _far_short_sine(b, x, b.resize(quarter_turns, I64, signed=False)), x)
+    quadrant, r = _reduce_exactly(b, x)
+    return _sine_in(b, quadrant + quarter_turns, r)
+
+
+@lane_by_lane
+def _hard_tangent(b: Builder, x: Value) -> Value:
+    return narrow(b, _tangent_in(b, *_reduce_exactly(b, widen(b, x))), x)
 
 
 def _is_far(b: Builder, x: Value) -> Value:
     return b.compare("ogt", absolute(b, x), _NEAR)
 
 
-def _keep_zero(b: Builder, result: Value, x: Value) -> Value:
-    return b.select(b.compare("oeq", x, 0), x, result)
+def _turns(b: Builder, x: Value) -> Value:
+    """x / 2 pi modulo 1 as a fraction of 192 bits, for a scalar f64 of at least 1/2. This is Payne and Hanek's way.
+
+    x is an integer times a power of two. Of 2 / pi, the bits before a window give whole turns, and those after it
+    are too small to matter.
+    """
+    wide, bits = Type("i", 192), to_bits(b, x)
+    exponent = b.intrinsic("umax", (bits >> 52) & 0x7FF, 1022)
+    start = (_TWO_OVER_PI_BITS + 1075 - 190 + 7) - exponent  # Its bytes move the window, and its bits the integer.
+    integer = ((bits & ((1 << 52) - 1)) | (1 << 52)) << (~start & 7)
+    integer = b.select(b.compare("slt", bits, 0), -integer, integer)
+    digits = np.frombuffer(_TWO_OVER_PI.to_bytes(_TWO_OVER_PI_BITS // 8 + 8, "little"), np.uint8)
+    window = b.pure("bitcast", wide, (b.load(b.table(digits), start >> 3, 24),))
+    return window * b.resize(integer, wide, signed=True)
+
+
+# f32: the distance r to the nearest zero of the result, so that one polynomial serves every quadrant.
+
+
+def _sine_from_zero(b: Builder, r: Value, sign: Value) -> Value:
+    return from_bits(b, to_bits(b, r) ^ sign) * polynomial(b, r * r, (1, *SIN[32]))
 
 
 def _short_sine(b: Builder, x: Value, quarter_turns: int) -> Value:
-    """To 35 bits, from the distance to the nearest zero, so that one polynomial serves every quadrant."""
+    """An f64 that is right to 35 bits."""
+    x = widen(b, x)
     step = whole_step(x)
     shifted = b.multiply_add(x, 1 / math.pi, 0.5) + step if quarter_turns else b.multiply_add(x, 1 / math.pi, step)
     n = shifted - step - 0.5 if quarter_turns else shifted - step
     r = b.multiply_add(n, -2 * _SHORT_HALF_PI[1], b.multiply_add(n, -2 * _SHORT_HALF_PI[0], x))
-    signed = from_bits(b, to_bits(b, r) ^ (to_bits(b, shifted) << 63))
-    return signed * polynomial(b, r * r, (1, *SIN[32]))
+    return _sine_from_zero(b, r, to_bits(b, shifted) << 63)
+
+
+def _far_short_sine(b: Builder, x: Value, quarter_turns: Value) -> Value:
+    x = widen(b, x)
+    turns = b.resize(_turns(b, x) >> 128, I64, signed=False) + (quarter_turns << 62)
+    r = b.multiply_add(b.cast("sitofp", turns << 1, F64), math.pi * 2.0**-64, x - x)  # NaN unless x is finite
+    return _sine_from_zero(b, r, (turns + (1 << 62)) & (1 << 63))
+
+
+# f64: a quadrant, and the distance r from its axis.
 
 
 def _reduce(b: Builder, x: Value) -> tuple[Value, Pair, Value]:
-    """x as quadrant pi / 2 + r, and where that fails: x is too large, or too near a multiple for 86 bits of pi."""
+    """The quadrant, r, and where they fail: x is too large, or too near an axis for 86 bits of pi."""
     shifted = b.multiply_add(x, 2 / math.pi, whole_step(x))
     n = shifted - whole_step(x)
     r = pairs.ordered_sum(b.multiply_add(n, -_SHORT_HALF_PI[0], x), n * -_SHORT_HALF_PI[1])
@@ -85,29 +126,21 @@ def _reduce(b: Builder, x: Value) -> tuple[Value, Pair, Value]:
 
 
 def _reduce_exactly(b: Builder, x: Value) -> tuple[Value, Pair]:
-    """Payne and Hanek's reduction, for a scalar of at least 1/2.
+    turns = _turns(b, x)
 
-    x is an integer times a power of two. Of 2 / pi, the bits before a window of 192 give whole turns, and those
-    after it are too small to matter.
-    """
-    wide, bits = Type("i", 192), to_bits(b, x)
-    exponent = b.intrinsic("umax", (bits >> 52) & 0x7FF, 1022)
-    start = (_TWO_OVER_PI_BITS + 1075 - 190 + 7) - exponent  # Its bytes move the window, and its bits the integer.
-    integer = ((bits & ((1 << 52) - 1)) | (1 << 52)) << (~start & 7)
-    digits = np.frombuffer(_TWO_OVER_PI.to_bytes(_TWO_OVER_PI_BITS // 8 + 8, "little"), np.uint8)
-    window = b.pure("bitcast", wide, (b.load(b.table(digits), (start >> 3), 24),))
-    turns = window * b.resize(integer, wide, signed=True)
-    turns = b.select(b.compare("slt", bits, 0), -turns, turns)  # Two bits of quadrant, and then the fraction.
-
-    def digits_at(place: int, mask: int) -> Value:
+    def digits_down_to(place: int, mask: int) -> Value:
         piece = b.resize(b.binary("ashr", turns << 2, 192 - place), I64, signed=True) & mask
         return b.cast("sitofp", piece, F64) * 2.0**-place
 
-    high, low = pairs.ordered_sum(digits_at(53, -1), digits_at(106, (1 << 53) - 1))
-    low += digits_at(159, (1 << 53) - 1) + (x - x)  # NaN unless x is finite
+    high, low = pairs.ordered_sum(digits_down_to(53, -1), digits_down_to(106, (1 << 53) - 1))
+    low += digits_down_to(159, (1 << 53) - 1) + (x - x)  # NaN unless x is finite
     r = pairs.product(b, high, b.constant(F64, HALF_PI[0]))
     low = b.multiply_add(low, HALF_PI[0], b.multiply_add(high, HALF_PI[1], r.low))
-    return b.resize(turns + (1 << 189) >> 190, I64, signed=False), pairs.ordered_sum(r.high, low)
+    return b.resize((turns + (1 << 189)) >> 190, I64, signed=False), pairs.ordered_sum(r.high, low)
+
+
+def _keep_zero(b: Builder, result: Value, x: Value) -> Value:
+    return b.select(b.compare("oeq", x, 0), x, result)
 
 
 def _sine_and_cosine(b: Builder, r: Pair) -> tuple[Pair, Pair]:
@@ -136,14 +169,3 @@ def _tangent_in(b: Builder, quadrant: Value, r: Pair) -> Value:
     below = Pair(*(b.select(is_odd, s, c) for s, c in zip(sine, cosine, strict=True)))
     high, low = pairs.quotient(b, above, below)
     return high + low
-
-
-@lane_by_lane
-def _sine_of_any(b: Builder, x: Value, quarter_turns: Value) -> Value:
-    quadrant, r = _reduce_exactly(b, widen(b, x))
-    return narrow(b, _sine_in(b, quadrant + b.resize(quarter_turns, I64, signed=False), r), x)
-
-
-@lane_by_lane
-def _tangent_of_any(b: Builder, x: Value) -> Value:
-    return narrow(b, _tangent_in(b, *_reduce_exactly(b, widen(b, x))), x)
