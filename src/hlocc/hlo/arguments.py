@@ -54,4 +54,5 @@ def _as_array(argument: Any, shape: Shape) -> Array:
         return np.array(argument, shape.dtype.numpy)
     if hasattr(argument, "__dlpack__") and not hasattr(argument, "__array__"):
         return np.from_dlpack(argument)
-    return np.asarray(argument)
+    array = np.asarray(argument)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
