@@ -136,7 +136,9 @@ _ESCAPES = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
 def _unescape(match: re.Match[bytes]) -> bytes:
     octal, hexadecimal, other = match.groups()
-    return bytes([int(octal, 8) if octal else int(hexadecimal, 16) if hexadecimal else _ESCAPES.get(*other, *other)])
+    if other:
+        return bytes([_ESCAPES.get(other[0], other[0])])
+    return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
 
 
 def _read_string(text: str) -> str:

@@ -36,13 +36,13 @@ def _load_export(data: bytes) -> Any:
 
 def _load_proto(data: bytes) -> Any:
     """An HloModuleProto, or the HloProto that XLA's dumps wrap one in."""
-    from jaxlib import _hlo
+    from jaxlib._hlo import XlaComputation
 
     # The first field of the wrapper is the module. That of the module is its name, which starts with no line break.
     if wrapper := re.match(rb"\n([\x80-\xff]{0,4}[\x00-\x7f])(?=\n)", data):
         length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(wrapper[1]))
         data = data[wrapper.end() : wrapper.end() + length]
-    return _hlo.XlaComputation(data)
+    return XlaComputation(data)
 
 
 def binary_format(data: bytes) -> Format | None:

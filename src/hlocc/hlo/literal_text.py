@@ -8,7 +8,6 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from hlocc.hlo.attributes import Array
@@ -115,7 +114,10 @@ def _round(wide: Array, words: list[str], dtype: DType) -> Array:
 
 def _payload_mask(dtype: DType) -> int:
     """The bits that tell NaNs apart. Types with no infinity ("fn") have no choice of NaN."""
-    return 0 if "fn" in dtype.name else (1 << int(ml_dtypes.finfo(dtype.numpy).nmant)) - 1
+    if "fn" in dtype.name:
+        return 0
+    infinity = np.array(np.inf, dtype.numpy).view(f"u{dtype.bytes}")
+    return (1 << dtype.bits - 1) - 1 - int(infinity)
 
 
 def write_array(array: Array) -> str:

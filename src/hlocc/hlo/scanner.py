@@ -38,7 +38,8 @@ def without_comments(source: Source) -> str:
     text = source.text
     if "//" not in text and "/*" not in text:
         return text
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     while match := _UP_TO_COMMENT.match(text, position):
         start, end = match.span(1)
         if match[1].startswith("/*") and not match[1].endswith("*/", 2):
