@@ -50,5 +50,6 @@ def _fusion(kernel: Kernel, inputs: list[Instruction]) -> Instruction:
 
 
 def _without_hints(old: Instruction, new: Instruction) -> Instruction:
-    attributes = {name: value for name, value in new.attributes.items() if name != "vector_dimension"}
+    hints = "vector_dimension", "extents_read"
+    attributes = {name: value for name, value in new.attributes.items() if name not in hints}
     return Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)

@@ -13,6 +13,7 @@ from hlocc.passes.idioms import IDIOMS
 from hlocc.passes.loops import tidy_control_flow
 from hlocc.passes.movement import MOVEMENT
 from hlocc.passes.rewrite import RuleSet, rewrite_module
+from hlocc.passes.sorting import mark_extents_read
 
 SIMPLIFY = RuleSet(EMPTY, EXPANSIONS, MOVEMENT, ARITHMETIC, CONTROL, IDIOMS, CANONICAL, inlines_calls=True)
 
@@ -22,4 +23,4 @@ def optimize(module: Module) -> Module:
     module = rewrite_module(prepare(physical_entry(module)), SIMPLIFY)
     if has_control_flow(module.entry):
         module = rewrite_module(dataclasses.replace(module, entry=tidy_control_flow(module.entry)), SIMPLIFY)
-    return module
+    return dataclasses.replace(module, entry=mark_extents_read(module.entry))
