@@ -16,7 +16,8 @@ from hlocc.reference.numbers import type_of, widest
 class Tolerance(NamedTuple):
     """A float may be off by `absolute + relative * |expected|`. With neither, zeros must match in sign too.
 
-    Any NaN matches any other, an infinity matches only itself, and integers must be equal.
+    Any NaN matches any other, an infinity matches only itself, and integers must be equal. Where `absolute` is
+    infinite, anything goes.
     """
 
     relative: float = 0.0
@@ -66,16 +67,16 @@ def disagreement(got: Value, expected: Value, tolerances: list[Tolerance] | None
 def agrees(got: Array, expected: Array, tolerance: Tolerance) -> Array:
     """Which elements agree."""
     x, y = widest(got), widest(expected)
+    is_free = np.isinf(tolerance.absolute)
     if y.dtype.kind not in "fc":
-        return np.asarray(x == y)
-    is_exact = not tolerance.relative and not np.any(tolerance.absolute)
+        return np.asarray((x == y) | is_free)
+    allowed = tolerance.absolute + tolerance.relative * np.where(np.isfinite(y), np.abs(y), 0)
+    is_exact = np.equal(tolerance.absolute, 0) & (tolerance.relative == 0)
 
     def same(a: Array, b: Array) -> Array:
-        equal = (a == b) & (np.signbit(a) == np.signbit(b)) if is_exact else a == b
-        return np.asarray(equal | (np.isnan(a) & np.isnan(b)))
+        is_close = np.where(
+            is_exact, (a == b) & (np.signbit(a) == np.signbit(b)), (a == b) | (np.abs(a - b) <= allowed)
+        )
+        return np.asarray(is_close | (np.isnan(a) & np.isnan(b)) | is_free)
 
-    result = same(x.real, y.real) & same(x.imag, y.imag) if y.dtype.kind == "c" else same(x, y)
-    if is_exact:
-        return np.asarray(result)
-    is_close = np.abs(x - y) <= tolerance.absolute + tolerance.relative * np.abs(y)
-    return np.asarray(result | (is_close & np.isfinite(y)))
+    return np.asarray(same(x.real, y.real) & same(x.imag, y.imag)) if y.dtype.kind == "c" else same(x, y)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,19 @@ from hlocc.hlo.graph import Instruction, Module
 from hlocc.reference import Value, leaves, nest
 
 
+def require_jax() -> None:
+    if not find_spec("jax"):
+        raise UnsupportedError("running XLA needs JAX", hint="pip install 'hlocc[jax]'")
+
+
 class XlaProgram:
     """A module that XLA has compiled. If XLA refuses it, that is an UnsupportedError."""
 
     def __init__(self, module: Module, **compiler_options: Any) -> None:
-        try:
-            import jax
-            from jax._src import compiler
-            from jaxlib import _hlo, _jax
-        except ImportError:
-            raise UnsupportedError("running XLA needs JAX", hint="pip install 'hlocc[jax]'") from None
+        require_jax()
+        import jax
+        from jax._src import compiler
+        from jaxlib import _hlo, _jax
 
         self._jax: Any = jax
         self._result_shape = module.entry.root.shape

@@ -50,11 +50,14 @@ def while_loop(op: Instruction, state: Value) -> Value:
 
 @meaning("conditional")
 def conditional(op: Instruction, selector: Array, *arguments: Value) -> Value:
+    index = branch_index(selector, len(arguments))
+    return evaluate_computation(op["branch_computations"][index], [arguments[index]])
+
+
+def branch_index(selector: Array, count: int) -> int:
     """True picks the first branch. An index out of range picks the last."""
     index = int(not selector) if selector.dtype == np.bool_ else int(selector)
-    if not 0 <= index < len(arguments):
-        index = -1
-    return evaluate_computation(op["branch_computations"][index], [arguments[index]])
+    return index if 0 <= index < count else count - 1
 
 
 @meaning("scan")

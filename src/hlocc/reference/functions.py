@@ -69,7 +69,7 @@ def exponential_minus_one(x: Array) -> Array:
     return np.where(np.abs(x.real) < 1, np.expm1(x), np.exp(x) - 1)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "acos": np.arccos,
     "acosh": np.arccosh,
     "asin": np.arcsin,
@@ -93,5 +93,5 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tan": np.tan,
     "tanh": np.tanh,
 }
-for _opcode, _function in _FUNCTIONS.items():
+for _opcode, _function in FUNCTIONS.items():
     meaning(_opcode, pointwise=True)(rounded_once(_function))

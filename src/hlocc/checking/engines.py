@@ -1,0 +1,80 @@
+"""The ways to run a case. Each is called in a child process, and gives the results' arrays."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import cache, partial
+from random import Random
+
+import llvmlite.binding as llvm
+import numpy as np
+
+import hlocc
+from hlocc.checking.agreement import EXACT, disagreement
+from hlocc.checking.cases import Case
+from hlocc.checking.guards import guarded_argument, guarded_array, guarded_bytes
+from hlocc.checking.xla import XlaProgram
+from hlocc.hlo.attributes import Array
+from hlocc.hlo.opcodes import REALS
+from hlocc.reference import leaves
+
+# Processors with each width of vector, and the features that a host needs to run their code.
+_X86_LEVELS = {
+    "x86-64-v2": ("sse4.2", "popcnt"),
+    "x86-64-v3": ("avx2", "fma", "f16c", "bmi2"),
+    "x86-64-v4": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+}
+
+
+@cache
+def _runnable_cpus() -> list[str]:
+    features = llvm.get_host_cpu_features()
+    return [cpu for cpu, needed in _X86_LEVELS.items() if all(map(features.get, needed))]
+
+
+def random_options(random: Random) -> dict[str, object]:
+    options: dict[str, object] = {"threads": random.choice([1, 2, 5])}
+    if random.random() < 0.15:
+        options["schedule"] = "plain"
+    if cpu := random.choice([None, *_runnable_cpus()]):
+        options["cpu"] = cpu
+    return options
+
+
+class UnsteadyError(Exception):
+    """Two runs of one executable differ."""
+
+
+def run_compiled(case: Case) -> list[Array]:
+    """Run with every buffer against a guard page, at one end and then the other, and then as a user would."""
+    executable = hlocc.compile(case.text, cache=False, **case.options)
+    signature = executable.signature
+
+    def runs() -> Iterator[list[Array]]:
+        for at_end in (True, False):
+            pairs = zip(case.arguments, signature.parameters, strict=True)
+            arguments = [guarded_argument(array, shape, at_end) for array, shape in pairs]
+            results = [guarded_array(shape, at_end) for shape in signature.result.leaves()]
+            executable.run_into(arguments, results, partial(guarded_bytes, at_end=at_end))
+            yield [np.array(result) for result in results]
+        yield leaves(executable(*case.arguments))
+
+    for earlier, results in itertools.pairwise(runs()):
+        if difference := disagreement(results, earlier, [EXACT] * len(earlier)):
+            raise UnsteadyError(difference)
+    return results
+
+
+def run_xla(case: Case) -> list[Array]:
+    """Without the rewrites that change results by more than the slack allows for."""
+    options = {"xla_allow_excess_precision": False, "xla_disable_hlo_passes": "algsimp"}
+    return leaves(XlaProgram(case.module, **options)(*case.arguments))
+
+
+def suits_xla(case: Case) -> bool:
+    """XLA:CPU widens the smallest types in ways that change results."""
+    shapes = (op.shape for computation in case.module.computations() for op in computation.instructions)
+    return all(
+        shape.dtype.bits >= (16 if shape.dtype.is_float else 8) or shape.dtype.kind not in REALS for shape in shapes
+    )
