@@ -101,10 +101,10 @@ def round_to(b: Builder, dtype: DType, x: Value) -> Value:
 
 
 def _round_to_power_of_two(b: Builder, x: Value) -> Value:
-    """To f8e8m0fnu. Ties go up, as does all between its least two values. What is not positive becomes NaN."""
+    """To f8e8m0fnu. Ties go up, and what is not positive becomes NaN."""
     width = fraction_bits(x)
     rounded = from_bits(b, (to_bits(b, x) + (1 << width - 1)) & (-1 << width))
-    rounded = b.select(b.compare("ogt", x, 2.0**-127), at_least(b, rounded, 2.0**-126), 2.0**-127)
+    rounded = b.select(b.compare("oge", x, 1.5 * 2.0**-127), at_least(b, rounded, 2.0**-126), 2.0**-127)
     in_range = b.compare("ogt", x, 0) & b.compare("olt", x, 1.5 * 2.0**127)
     return b.cast("fptrunc", b.select(in_range, rounded, math.nan), F32)
 

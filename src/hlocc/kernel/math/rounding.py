@@ -77,4 +77,4 @@ def _long_remainder(b: Builder, x: Value, y: Value) -> Value:
     scale = from_bits(b, y_exponent + (1023 - exponent_bias(x)) << 52)
     result = narrow(b, b.cast("sitofp", left.get(), F64) * 2.0**-width * scale, x)
     is_defined = is_finite(b, x) & b.compare("ogt", y, 0)
-    return b.select(is_defined, b.select(b.compare("olt", x, y), x, result), math.nan)
+    return b.select(is_defined, b.select(b.compare("olt", x, y), x, result), x * y / (x * y))  # NaN

@@ -1,0 +1,76 @@
+"""`hlocc sweep`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+import numpy as np
+
+from hlocc import compiler
+from hlocc.checking import math_sweep
+from hlocc.checking.math_sweep import FUNCTIONS, TYPES, Reference
+from hlocc.checking.xla import XlaProgram
+from hlocc.cli import common
+from hlocc.errors import Error
+from hlocc.hlo.dtypes import F32, DType
+from hlocc.hlo.graph import Module
+
+_ONLY_REAL_IN_XLA = {"cbrt"}
+_SAMPLES = {32: 4_000_000, 64: 100_000}  # by the bits of a real part, since mpmath is slow
+
+
+@click.command()
+@click.argument("opcodes", nargs=-1, type=click.Choice(list(FUNCTIONS)), metavar="[OPCODE]...")
+@click.option("--type", "types", multiple=True, type=click.Choice(list(TYPES)), help="May be repeated. Default: all.")
+@click.option("--stride", type=click.IntRange(1, 1 << 14), default=1, metavar="N", help="Try every Nth f32 only.")
+@click.option("--samples", type=click.IntRange(1, 10**8), metavar="N", help="Default: 4,000,000, or 100,000 in f64.")
+@click.option("--against", type=click.Choice(["xla"]), help="Measure XLA too, on the samples and our worst inputs.")
+@common.seed_flag
+@common.compiler_flags
+def sweep(
+    opcodes: tuple[str, ...],
+    types: tuple[str, ...],
+    stride: int,
+    samples: int | None,
+    against: str | None,
+    seed: int,
+    **flags: Any,
+) -> None:
+    """Measure the errors of math functions (by default, all), and fail if one is beyond its bound.
+
+    Functions of one f32 are tried on every input, and the rest on random samples.
+    """
+    common.resolve(flags)
+    heading = f"{'function':<22}{'type':<5}{'bound':>6}{'ulps':>9}{'eps':>9}"
+    click.echo(heading + (f"{'XLA ulps':>10}{'XLA eps':>10}" if against else "") + "  worst at")
+    beyond = []
+    for opcode in opcodes or FUNCTIONS:
+        for dtype in (TYPES[name] for name in types or TYPES):
+            if math_sweep.is_measured(opcode, dtype):
+                arguments = math_sweep.samples(opcode, dtype, samples or _SAMPLES[dtype.real.bits], seed)
+                if dtype is F32 and len(arguments) == 1:
+                    arguments = [np.concatenate([*arguments, math_sweep.hardest_f32(opcode, stride, **flags)])]
+                if not _report(opcode, dtype, Reference(opcode, arguments), against, flags):
+                    beyond.append(f"{dtype} {opcode}")
+    if beyond:
+        raise Error(f"beyond the bound: {', '.join(beyond)}")
+
+
+def _report(opcode: str, dtype: DType, reference: Reference, against: str | None, flags: dict[str, Any]) -> bool:
+    """Print a row, and say whether it is within its bound."""
+    arguments, bound = reference.arguments, math_sweep.bound(opcode, dtype)
+    module = math_sweep.program(opcode, arguments)
+    ours = reference.errors(compiler.compile(module, **flags)(*arguments))
+    row = f"{opcode:<22}{dtype.name:<5}{bound:>6g}{ours.ulps:>9.3f}{ours.epsilons:>9.3f}"
+    if against:
+        row += _xla_columns(module, reference)
+    click.echo(f"{row}  {', '.join(map(str, ours.at))}")
+    return bool(ours.ulps <= bound)
+
+
+def _xla_columns(module: Module, reference: Reference) -> str:
+    if module.entry.root.dtype.is_complex and module.entry.root.opcode in _ONLY_REAL_IN_XLA:
+        return f"{'-':>10}{'-':>10}"
+    theirs = reference.errors(np.asarray(XlaProgram(module)(*reference.arguments)), only_moderate=True)
+    return f"{theirs.ulps:>10.3g}{theirs.epsilons:>10.3g}"
