@@ -70,7 +70,7 @@ class _Nest:
             self._transposed_loops(axis, inner, points)
         else:
             for positions in self._steps(axis):
-                self._kept_loops(inner, [{**point, axis.variable: at} for point in points for at in positions])
+                self._kept_loops(inner, [{**point, axis.variable: at} for at in positions for point in points])
 
     def _transposed_loops(self, across: Axis, inner: Sequence[Axis], points: list[Point]) -> None:
         """Blocks of `across` go outside the vector loop, and the trips within a block inside it."""

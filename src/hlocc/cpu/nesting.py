@@ -18,6 +18,7 @@ CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolli
 CONTRACTION_DEPTH = 384  # terms that one pass of the microkernel takes: a panel that deep about fills L1
 STREAMS = 16  # rows that a column reduction walks at once, which the prefetcher can follow
 TRANSPOSED_TRIPS = 16
+HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
 
 def plan_nest(tile: Tile) -> tuple[Space, list[Axis]]:
@@ -55,7 +56,7 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if across:
         across.transposed, vector.lanes = TRANSPOSED_TRIPS, min(width, vector.extent)
     else:
-        vector.lanes = _interleaved(vector, width, body * copies, totals, machine.vector_registers)
+        vector.lanes = _interleaved(tile, vector, body * copies, totals)
     is_regular = all(access.position.stride(vector.variable) is not None for access in space.accesses)
     vector.lanes = vector.lanes if is_regular else min(width, vector.lanes)
     vector.overlaps = body > 24 and is_regular and not (totals or tile.is_in_place)
@@ -119,12 +120,14 @@ def _transposed_axis(space: Space, vector: Axis, width: int) -> Axis | None:
     return None
 
 
-def _interleaved(vector: Axis, width: int, body: int, totals: int, registers: int) -> int:
+def _interleaved(tile: Tile, vector: Axis, body: int, totals: int) -> int:
     """Lanes for a vector axis. Several registers at once hide latency, but multiply the code."""
-    most = 4 if body <= (12 if totals else 6) else 2 if body <= 120 else 1
+    width, registers = tile.width, tile.b.machine.vector_registers
+    is_hot = tile.stage.points * body // width > HOT_OPERATIONS
+    most = 4 if body <= (12 if totals else 6) or (is_hot and body > 20) else 2 if body <= 120 else 1
     while most > 1 and (most * totals > registers // 2 or most * width > vector.extent):
         most //= 2
-    if most > 2 and vector.extent % (most * width) and vector.extent % (most // 2 * width) == 0 and not totals:
+    if most > 2 and body <= 6 and vector.extent % (most * width) == most // 2 * width and not totals:
         most //= 2
     if totals and not vector.is_reduced and math.ceil(vector.extent / width) * totals <= registers // 2 and body <= 12:
         return vector.extent  # one pass over the terms

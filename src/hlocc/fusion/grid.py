@@ -18,7 +18,7 @@ MIN_TRANSPOSED = 32
 MIN_CONTRACTION_ROWS = 32  # each tile streams the whole of the other operand
 BEST_CONTRACTION_ROWS = 128
 MIN_CONTRACTION_DEPTH = 64
-SIFT_CYCLES = 10
+SIFT_OPERATIONS = 50
 
 
 def extent_of(axis: Axis) -> int:
@@ -117,8 +117,9 @@ def choose_grid(
                 break  # a short last tile needs code of its own, so only one axis may have one
 
     if not grid and stages[0].kind is Kind.SCATTER:
-        return [], _scatter_tasks(stages[0], total, machine)
-    tasks = min(tasks, math.prod(axis.tiles for axis in grid))
+        return [], _scatter_tasks(stages[0], machine)
+    tiles = math.prod(axis.tiles for axis in grid)
+    tasks = tiles if tasks >= tiles else 1 << tasks.bit_length() - 1
     for stage in stages:
         if any(axis.positions[stage] in stage.reduced for axis in grid):
             partials = sum(output.size for root in stage.roots if root.terms is not None for output in root.outputs)
@@ -126,14 +127,18 @@ def choose_grid(
     return grid, tasks
 
 
-def _scatter_tasks(stage: Stage, work: int, machine: Machine) -> int:
+def _scatter_tasks(stage: Stage, machine: Machine) -> int:
     """Tasks can share a scatter by the rows that they write, if windows are one row high and worth sifting for."""
     scatter = stage.roots[0].instruction
     moved = scatter["scatter_dims_to_operand_dims"]
     window = math.prod(scatter.operands[-1].dims[d] for d in scatter["update_window_dims"])
     if not moved or indexing.scatter_reads(scatter, stage.roots[0].at)[1][moved[0]].high:
         return 1
-    return max(1, min(machine.threads, work * window // stage.points // SIFT_CYCLES))
+    if cost.operations(stage) < 12:
+        return 1  # memory is the limit, and skipping rows defeats the prefetcher
+    return max(
+        1, min(machine.threads, cost.operations(stage) * window // cost.lanes(stage, machine) // SIFT_OPERATIONS)
+    )
 
 
 def _panel_width(stage: Stage, position: int) -> int:
@@ -155,4 +160,9 @@ def _even_tile(extent: int, target: int, least: int, multiple: int) -> int:
     ]
     if not divisors:
         return -(-target // multiple) * multiple if target < 64 or multiple > 1 else target // 32 * 32
-    return min(divisors, key=lambda tile: abs(math.log2(tile / target)) - 0.4 * math.log2(math.gcd(tile, 32)))
+
+    def badness(tile: int) -> float:
+        count = extent // tile
+        return abs(math.log2(tile / target)) - 0.4 * math.log2(math.gcd(tile, 32)) + 12 * (count % 2) / count
+
+    return min(divisors, key=badness)

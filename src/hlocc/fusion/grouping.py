@@ -1,16 +1,18 @@
 """Groups stages into kernels.
 
-As in staging, the walk runs from the results backwards, and only groups of one level are merged. A producer joins
-its earliest consumers if they share loops along which each tile reads only what the same tile wrote.
+Two groups merge if they touch the same array, and share loops along which each tile reads only what the same tile
+wrote. The largest arrays go first, since they have the most to gain from staying in cache.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from hlocc.fusion import cost, grid
+from hlocc.fusion.groups import Group, Order
 from hlocc.fusion.kernel import Axis, Kernel
 from hlocc.fusion.stage import Kind, Stage, loop_variable
 from hlocc.hlo.graph import Instruction
@@ -19,17 +21,20 @@ from hlocc.machine import Machine
 
 MAX_STAGES = 32
 MAX_KERNEL_SIZE = 600
-ENOUGH_TILES = 8
+ENOUGH_TILES = 4
+LONG_TASK = 2_000_000  # cycles; a merge may not leave so few tiles that each takes longer
+ROUNDS = 4  # a merge may have to wait for the stages on the way between its two
 _ALONE = (Kind.UPDATE, Kind.SCATTER, Kind.OPAQUE)
 
 Access = tuple[Stage, Index]
 
 
-@dataclass(eq=False)
-class _Group:
-    stages: list[Stage]
-    axes: list[Axis]
-    level: int = 0
+class Link(NamedTuple):
+    """An array that one stage writes and another reads, or that two read."""
+
+    array: Instruction
+    first: Access
+    second: Access
 
 
 def group_stages(stages: Sequence[Stage], needs: dict[Stage, list[Instruction]], machine: Machine) -> list[Kernel]:
@@ -39,89 +44,88 @@ def group_stages(stages: Sequence[Stage], needs: dict[Stage, list[Instruction]],
 
 class _Grouping:
     def __init__(self, stages: Sequence[Stage], needs: dict[Stage, list[Instruction]], machine: Machine) -> None:
-        self.stages = sorted(stages, key=lambda stage: stage.level)
-        self.machine = machine
+        self.machine, self.order = machine, Order()
         self.work = {stage: cost.cycles(stage, machine) for stage in stages}
-        self.group: dict[Stage, _Group] = {}
-        self.readers: dict[Instruction, list[Access]] = {}
-        for stage in self.stages:
-            for array, at in [*stage.loads, *((array, ()) for array in needs[stage])]:
-                self.readers.setdefault(array, []).append((stage, at))
+        self.group = {
+            stage: Group([stage], grid.own_axes(stage), self.work[stage], (-stage.level, number))
+            for number, stage in enumerate(stages)
+        }
+        writer = {array: (stage, at) for stage in stages for array, at in stage.stores()}
+        self.inputs: dict[Stage, list[Link]] = {stage: [] for stage in stages}
+        readers: dict[Instruction, list[Access]] = {}
+        for stage in stages:
+            for array, at in [*dict.fromkeys(stage.loads), *((array, ()) for array in needs[stage])]:
+                if array in writer:
+                    self.inputs[stage].append(Link(array, writer[array], (stage, at)))
+                    self.group[stage].producers.add(self.group[writer[array][0]])
+                    self.group[writer[array][0]].consumers.add(self.group[stage])
+                if stage.points == array.size and array.shape.bytes > machine.l1_bytes:
+                    readers.setdefault(array, []).append((stage, at))
+        siblings = [Link(array, *pair) for array, both in readers.items() for pair in itertools.pairwise(both)]
+        self.links = sorted(itertools.chain(*self.inputs.values()), key=self._traffic, reverse=True) + siblings
+        self.refused: set[tuple[Group, Group]] = set()
+
+    @staticmethod
+    def _traffic(link: Link) -> int:
+        return min(link.array.size, link.second[0].points) * link.array.dtype.bytes
 
     def run(self) -> list[Kernel]:
-        for stage in self.stages:
-            self._place(stage)
-        for array, readers in self.readers.items():
-            if len(readers) > 1 and array.shape.bytes > self.machine.l1_bytes:
-                self._merge_siblings(array, readers)
+        # Brief stages wait, lest they pair up into a group with no loop in common, which no large one could take in.
+        for least_work in (cost.PARALLEL_CYCLES, 0):
+            for _ in range(ROUNDS):
+                self.links = [
+                    link for link in self.links if self.group[link.first[0]] is not self.group[link.second[0]]
+                ]
+                if not sum(self._merge(link, least_work) for link in self.links):
+                    break
         kernels = []
         for group in dict.fromkeys(self.group.values()):
             stages = sorted(group.stages, key=lambda stage: -stage.level)
-            tiles, tasks = grid.choose_grid(stages, group.axes, self.work, self.machine)
-            kernels.append(Kernel(stages, sum(self.work[stage] for stage in stages), tiles, tasks))
+            kernels.append(Kernel(stages, group.work, *grid.choose_grid(stages, group.axes, self.work, self.machine)))
         return kernels
 
-    def _place(self, stage: Stage) -> None:
-        own = _Group([stage], grid.own_axes(stage))
-        consumers = {self.group[reader]: None for output in stage.outputs for reader, _ in self.readers.get(output, ())}
-        level = max((consumer.level for consumer in consumers), default=-1)
-        joined: _Group | None = own if consumers else None
-        for consumer in consumers:
-            if joined and consumer.level == level:
-                links = [
-                    (array, (stage, written), access)
-                    for array, written in stage.stores()
-                    for access in self.readers.get(array, ())
-                    if self.group[access[0]] is consumer
-                ]
-                joined = self._merged(joined, consumer, links)
-        self._adopt(joined or own, level if joined else level + 1)
+    def _merge(self, link: Link, least_work: int) -> bool:
+        a, b = self.group[link.first[0]], self.group[link.second[0]]
+        if a is b or a.work + b.work < least_work or (a, b) in self.refused:
+            return False
+        merged = self._merged(a, b, link)
+        if not merged:
+            self.refused.add((a, b))
+        elif self.order.merge(a, b, merged):
+            self.group.update(dict.fromkeys(merged.stages, merged))
+            return True
+        return False
 
-    def _merge_siblings(self, array: Instruction, readers: Sequence[Access]) -> None:
-        """Groups that read the same large array, tile for tile, read it once."""
-        first_at_level: dict[int, Access] = {}
-        for access in readers:
-            group = self.group[access[0]]
-            if access[0].points == array.size:
-                first = first_at_level.setdefault(group.level, access)
-                sibling = self.group[first[0]]
-                if sibling is not group and (merged := self._merged(sibling, group, [(array, first, access)])):
-                    self._adopt(merged, group.level)
-
-    def _adopt(self, group: _Group, level: int) -> None:
-        group.level = level
-        self.group.update(dict.fromkeys(group.stages, group))
-
-    def _merged(self, a: _Group, b: _Group, links: Iterable[tuple[Instruction, Access, Access]]) -> _Group | None:
-        stages = a.stages + b.stages
+    def _merged(self, a: Group, b: Group, link: Link) -> Group | None:
+        stages, work = a.stages + b.stages, a.work + b.work
         if len(stages) > MAX_STAGES or any(stage.kind in _ALONE for stage in stages):
             return None
         if sum(stage.size for stage in stages) > MAX_KERNEL_SIZE:
             return None
-        axes = [
-            x | y
-            for y in b.axes
-            for x in a.axes
-            if all(_line_up(array, x, first, y, second) for array, first, second in links)
-        ]
-        tasks = cost.tasks_for(sum(self.work[stage] for stage in stages))
-        if tasks > 1:
+        links = [link]
+        for source, target in ((a, b), (b, a)):
+            links += [
+                each for stage in target.stages for each in self.inputs[stage] if self.group[each.first[0]] is source
+            ]
+        pairs = (x | y for y in b.axes for x in a.axes if grid.extent_of(x) == grid.extent_of(y))
+        axes = [axis for axis in pairs if all(_lines_up(axis, each) for each in links)]
+        if cost.tasks_for(work) > 1:
             tiles = grid.least_tiles(axes, self.work)
             count = math.prod(grid.extent_of(axis) // tile for axis, tile in zip(axes, tiles, strict=True))
             loaded = {load.array for stage in stages for load in stage.loads}
             too_big = grid.tile_bytes(stages, loaded, axes, tiles) > self.machine.l2_bytes
-            if too_big or count < min(tasks, ENOUGH_TILES):
+            if too_big or count < min(
+                cost.tasks_for(work), max(ENOUGH_TILES, min(work // LONG_TASK, cost.MAX_TASKS // 2))
+            ):
                 return None
-        return _Group(stages, axes)
+        return Group(stages, axes, work)
 
 
-def _line_up(array: Instruction, x: Axis, first: Access, y: Axis, second: Access) -> bool:
-    """Whether two axes step along the same dimension of `array` in the two accesses."""
-    extent = grid.extent_of(x)
-    if extent != grid.extent_of(y):
-        return False
-    steps = loop_variable(x[first[0]], extent).expr, loop_variable(y[second[0]], extent).expr
+def _lines_up(axis: Axis, link: Link) -> bool:
+    """Whether an axis steps along the same dimension of the array in both accesses."""
+    array, extent = link.array, grid.extent_of(axis)
+    steps = tuple(loop_variable(axis[stage], extent).expr for stage, _ in (link.first, link.second))
     layout = array.shape.layout
     blocked = layout.minor_to_major[: len(layout.tiles[0])] if layout and layout.tiles else ()
-    pairs = enumerate(zip(first[1], second[1], strict=True))
+    pairs = enumerate(zip(link.first[1], link.second[1], strict=True))
     return any(pair == steps and array.dims[d] == extent and d not in blocked for d, pair in pairs)

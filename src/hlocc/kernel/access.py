@@ -111,6 +111,7 @@ class Memory:
             value = self.b.splat(formats.encode(self.b, view.shape.dtype, value), lane.high + 1 if lane else 1)
             runs.setdefault((view, position.terms), []).append(Store(view, position, value))
         for run in runs.values():
+            run.sort(key=lambda store: store.position.offset)
             view, position, _ = run[0]
             lane = position.lane
             is_woven = [store.position.offset - position.offset for store in run] == list(range(len(run)))

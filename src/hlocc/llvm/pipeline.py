@@ -21,12 +21,23 @@ from hlocc.options import Options
 _POINTER_BYTES = 8
 _MAX_WORKERS = 16  # one Python thread cannot write units fast enough for more
 
+# Tuned code has its addresses and its order of instructions already. These passes take a quarter of LLVM's time,
+# and the schedulers undo the interleaving that hides latency.
+_TUNED_FLAGS = {"disable-lsr": True, "enable-misched": False, "disable-post-ra": True}
+_flag_lock = threading.Lock()
+_tuned_compiles = 0
+
 # A target machine's first compile costs milliseconds more than its later ones, so they are kept.
 _idle_targets: defaultdict[tuple[str, str, str], list[llvm.TargetMachine]] = defaultdict(list)
 
 
 def compile_all(units: Iterable[str], machine: Machine, options: Options) -> list[bytes]:
     """One object file for each unit. Other cores compile a unit while this thread draws the next from `units`."""
+    with _tuned_flags(options):
+        return _compile_all(units, machine, options)
+
+
+def _compile_all(units: Iterable[str], machine: Machine, options: Options) -> list[bytes]:
     spare_cores = min(host.usable_cores(), machine.threads, _MAX_WORKERS) - 1
     if not spare_cores:
         return [object_code(unit, machine, options) for unit in units]
@@ -60,9 +71,30 @@ def header(machine: Machine) -> str:
         return f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
 
 
+@contextmanager
+def _tuned_flags(options: Options) -> Iterator[None]:
+    """LLVM's flags hold for the whole process, which may have other users of LLVM, so they are put back after."""
+    global _tuned_compiles
+    step = int(options.schedule == "tuned" and options.opt_level is None)
+    try:
+        with _flag_lock:
+            _tuned_compiles += step
+            if step and _tuned_compiles == 1:
+                for name, value in _TUNED_FLAGS.items():
+                    llvm.set_option("hlocc", f"-{name}={value:d}")
+        yield
+    finally:
+        with _flag_lock:
+            _tuned_compiles -= step
+            if step and not _tuned_compiles:
+                for name, value in _TUNED_FLAGS.items():
+                    llvm.set_option("hlocc", f"-{name}={not value:d}")
+
+
 def _produce(unit: str, machine: Machine, options: Options, product: int) -> bytes:
     job = _job(unit, machine, options, product)
-    _run(ctypes.addressof(job), machine)
+    with _tuned_flags(options):
+        _run(ctypes.addressof(job), machine)
     return worker.collect(job)
 
 

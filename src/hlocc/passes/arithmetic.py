@@ -8,7 +8,7 @@ from hlocc.hlo import ops
 from hlocc.hlo.attributes import Array
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
-from hlocc.hlo.patterns import ASSOCIATIVE, splat_value
+from hlocc.hlo.patterns import ASSOCIATIVE, combining_opcode, splat_value
 from hlocc.passes.rewrite import RuleSet
 from hlocc.reference import evaluate_instruction
 
@@ -80,6 +80,17 @@ def drop_identity_operand(instruction: Instruction) -> Instruction | None:
     if is_identity(instruction.opcode, y):
         return x
     return y if instruction.opcode in ASSOCIATIVE and is_identity(instruction.opcode, x) else None
+
+
+@ARITHMETIC.on("reduce")
+def drop_repeated_sum(reduction: Instruction) -> Instruction | None:
+    """Reducing one element changes nothing, if that element came from the same kind of reduction from zero."""
+    source, *rest = reduction.operands
+    inner = source.operands[0] if source.opcode == "reshape" else source
+    if inner.opcode != "reduce" or source.size != reduction.size or list(inner.operands[1:]) != rest or len(rest) > 1:
+        return None
+    is_sum = combining_opcode(reduction["to_apply"]) == combining_opcode(inner["to_apply"]) == "add"
+    return ops.reshape(inner, reduction.dims) if is_sum and splat_value(rest[0]) == 0 else None
 
 
 @ARITHMETIC.on("negate", "not")

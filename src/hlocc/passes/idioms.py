@@ -64,6 +64,30 @@ def scatter_one_element_per_row(scatter: Instruction) -> Instruction | None:
     return ops.select(is_hit, _map(scatter["to_apply"], [target, update]), target)
 
 
+@IDIOMS.on("select")
+def select_within_the_update(select: Instruction) -> Instruction | None:
+    """select(p, update(x), x) -> update(x) with p applied to the part that changes. vmap of a loop writes this."""
+    condition, new, old = select.operands
+    if new.opcode not in ("dynamic-update-slice", "scatter") or new.operands[0] is not old:
+        return None
+    if new.opcode == "dynamic-update-slice":
+        _, update, *starts = new.operands
+        is_new, before = (ops.dynamic_slice(x, starts, update.dims) for x in (condition, old))
+        return new.with_operands([old, ops.select(is_new, update, before), *starts])
+    _, indices, updates = new.operands
+    paired = dict(zip(new["input_batching_dims"], new["scatter_indices_batching_dims"], strict=True))
+    if condition.opcode != "broadcast" or not new["scatter_dims_to_operand_dims"] or not indices.dtype.is_signed:
+        return None
+    places = [paired.get(d, -1) for d in condition["dimensions"]]
+    if -1 in places or places != sorted(places):
+        return None
+    # An update that is out of bounds is dropped.
+    is_new = ops.broadcast(condition.operands[0], indices.dims, places)
+    return new.with_operands([old, ops.select(is_new, indices, -1), updates]).with_attributes(
+        indices_are_sorted=False, unique_indices=False
+    )
+
+
 def _spelling(instruction: Instruction) -> object:
     """A small expression as nested tuples."""
     if instruction.opcode == "parameter":

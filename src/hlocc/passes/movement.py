@@ -8,7 +8,7 @@ from hlocc.hlo import ops
 from hlocc.hlo.attributes import Padding, Range
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
-from hlocc.hlo.patterns import REARRANGEMENTS, splat_value
+from hlocc.hlo.patterns import REARRANGEMENTS, free_dimensions, splat_value
 from hlocc.hlo.shapes import Shape
 from hlocc.passes.rewrite import RuleSet
 
@@ -83,8 +83,22 @@ def merge_transposes(transpose: Instruction) -> Instruction | None:
     (source,), order = transpose.operands, transpose["dimensions"]
     if source.opcode == "transpose":
         return ops.transpose(source.operands[0], (source["dimensions"][d] for d in order))
+    if source.opcode == "dot" and (swapped := _swapped_dot(source, order)):
+        return swapped
     long = [d for d in order if source.dims[d] != 1]
     return ops.reshape(source, transpose.dims) if long == sorted(long) else None
+
+
+def _swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None:
+    """(A B)^T is the same dot with its operands exchanged."""
+    batch, rank = len(dot["lhs_batch_dims"]), len(order)
+    split = batch + len(free_dimensions(dot, "lhs"))
+    if order != (*range(batch), *range(split, rank), *range(batch, split)):
+        return None
+    sides = [("lhs", "rhs"), ("rhs", "lhs")]
+    exchanged = {f"{a}_{role}_dims": dot[f"{b}_{role}_dims"] for a, b in sides for role in ("batch", "contracting")}
+    shape = Shape(dot.dtype, tuple(dot.dims[d] for d in order))
+    return Instruction("dot", shape, dot.operands[::-1], {**dot.attributes, **exchanged}, dot.origin)
 
 
 @MOVEMENT.on("slice")
