@@ -30,7 +30,9 @@ def fft_module(kind, batch, lengths, bits):
         ([2], [5, 70]),
         ([], [128, 66]),
         ([2], [3, 67, 4]),
-        ([300], [512]),
+        *(([150], [n]) for n in (15, 32, 35, 100, 512)),
+        ([], [300, 150]),
+        ([50], [20, 3]),
     ],
 )
 def test_fft(kind, batch, lengths):
@@ -42,8 +44,9 @@ def instruction_count(module):
     return sum(len(computation.instructions) for computation in expand(module).computations())
 
 
-def test_a_long_fft_has_a_small_graph():
-    assert instruction_count(fft_module("FFT", [], [2**18], 32)) < 200
+def test_the_graph_of_an_fft_grows_with_the_logarithm_of_its_length():
+    short, long = (instruction_count(fft_module("FFT", [], [n], 32)) for n in (2**12, 2**18))
+    assert long < 2 * short
 
 
 def positive_definite(batch, order, dtype):

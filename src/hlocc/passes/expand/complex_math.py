@@ -46,6 +46,12 @@ class Complex:
     def times_i(self) -> Complex:
         return Complex(-self.im, self.re)
 
+    def plus_i_times(self, other: Complex) -> Complex:
+        return Complex(self.re - other.im, self.im + other.re)
+
+    def minus_i_times(self, other: Complex) -> Complex:
+        return Complex(self.re + other.im, self.im - other.re)
+
     def over_i(self) -> Complex:
         return Complex(self.im, -self.re)
 
@@ -282,7 +288,7 @@ def tanh(z: Complex) -> Complex:
 
 def atan2(y: Complex, x: Complex) -> Complex:
     """-i log((x + iy) / sqrt(x^2 + y^2))."""
-    return log(divide(x + y.times_i(), sqrt(x * x + y * y))).over_i()
+    return log(divide(x.plus_i_times(y), sqrt(x * x + y * y))).over_i()
 
 
 def _asinh_of_sum(first: tuple[Term, Term], second: tuple[Term, Term], z: Complex) -> Term:

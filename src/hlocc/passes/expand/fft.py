@@ -1,15 +1,15 @@
-"""Fourier transforms as a few passes of small matrix products.
+"""Fourier transforms, as Stockham passes of elementwise butterflies.
 
-A pass of radix r multiplies [2r, 2r] real matrices, which hold its twiddle factors too, into many columns at once. With
-the columns innermost, each pass leaves its result as the next one reads it, and one transpose at the end puts the
-digits of the frequency in order. A long transform with few columns splits in two, each half giving the other its
-columns. A length with a large prime factor becomes a convolution (Bluestein).
+Each pass works on whole rows of `inner` elements, which fill vectors. A transform with too few of those splits in two,
+each half giving the other its rows. Other radices than the smallest are matrix products, which also serve small arrays,
+since they take far less code. A length with a large prime factor becomes a convolution (Bluestein).
 
 Arrays here are [outer, n, inner], and are transformed along n.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -24,10 +24,14 @@ from hlocc.passes.expand.complex_math import Complex
 from hlocc.passes.expand.registry import EXPANSIONS
 from hlocc.passes.expand.terms import Term
 
-LARGEST_RADIX = 32
-LARGEST_DIRECT = 64  # One matrix does a whole transform up to this length, or a pass of this prime radix.
-LONGEST_IN_PASSES = 4096  # The last pass's matrices grow with the length.
-FEWEST_COLUMNS = 16
+LARGEST_BUTTERFLY = 5
+LARGEST_PRIME_RADIX = 61
+LARGEST_MATRIX = 16  # Up to this length, one matrix product beats passes that would have to transpose.
+SMALL_ARRAY, SMALL_ARRAY_MATRIX = 2048, 32  # elements; the largest matrix for so few
+SHORTEST_ROW = 8
+BLOCK = 16  # columns that go through all passes together
+CACHED = 1 << 15  # elements that stay in the cache from pass to pass
+LONGEST_IN_PASSES = 4096  # Longer columns would not stay in the cache.
 
 
 def _roots(turns: Array, n: int) -> Array:
@@ -48,18 +52,18 @@ def _prime_factors(n: int) -> list[int]:
     return [n, *reversed(factors)]
 
 
-def _balanced_factors(n: int, count: int) -> list[int]:
-    factors = [1] * count
-    for prime in _prime_factors(n):
-        factors[factors.index(min(factors))] *= prime
-    return factors
+def _halves(n: int) -> tuple[int, int]:
+    """Two factors that are nearly equal. Twos go in pairs where they can, for radix 4."""
+    factors = [1, 1]
+    for factor in _radices(n) if n > 256 else _prime_factors(n):
+        factors[factors[1] < factors[0]] *= factor
+    return factors[0], factors[1]
 
 
 def _radices(n: int) -> list[int]:
-    """The fewest passes whose radices are small or prime."""
     primes = _prime_factors(n)
-    choices = (_balanced_factors(n, count) for count in range(1, len(primes) + 1))
-    return next(radices for radices in choices if all(r <= LARGEST_RADIX or r in primes for r in radices))
+    twos = primes.count(2)
+    return sorted([prime for prime in primes if prime != 2] + [4] * (twos // 2) + [2] * (twos % 2), reverse=True)
 
 
 def _each(z: Complex, change: Callable[[Instruction], Instruction]) -> Complex:
@@ -68,6 +72,18 @@ def _each(z: Complex, change: Callable[[Instruction], Instruction]) -> Complex:
 
 def _reshape(z: Complex, dims: Sequence[int]) -> Complex:
     return _each(z, lambda x: ops.reshape(x, dims))
+
+
+def _transpose(z: Complex, order: Sequence[int]) -> Complex:
+    return _each(z, lambda x: ops.transpose(x, order))
+
+
+def _resize(z: Complex, dimension: int, size: int) -> Complex:
+    """Cut a dimension short, or fill it out with zeros."""
+    padding = [Padding(0, size - n if d == dimension else 0) for d, n in enumerate(z.re.node.dims)]
+    if padding[dimension].high <= 0:
+        return _each(z, lambda x: ops.slice_along(x, dimension, 0, size))
+    return _each(z, lambda x: ops.pad(x, ops.full(x.dtype, (), 0), padding))
 
 
 def _slice(z: Complex, start: int, limit: int) -> Complex:
@@ -101,29 +117,28 @@ def _times(z: Complex, factors: Array) -> Complex:
     return z * Complex(*(Term(ops.broadcast(part, z.re.node.dims, [1])) for part in parts))
 
 
-def _real_form(matrices: Array) -> Array:
-    """Complex [..., k, j] as real [..., k, part of the result, part of the operand, j]."""
-    re, im = matrices.real, matrices.imag
-    return np.stack([np.stack([re, -im], -2), np.stack([im, re], -2)], -3)
-
-
 def _dft_matrix(n: int) -> Array:
     return _roots(np.outer(np.arange(n), np.arange(n)), n)
 
 
+def _takes_one_matrix(n: int, size: int) -> bool:
+    return n <= (SMALL_ARRAY_MATRIX if size <= SMALL_ARRAY else LARGEST_MATRIX)
+
+
 def _forward(z: Complex) -> Complex:
-    outer, n, inner = z.re.node.dims
+    (outer, n, inner), size = z.re.node.dims, z.re.node.size
     if n == 1:
         return z
-    if n <= LARGEST_DIRECT and inner == 1:
-        matrix = _real_form(_dft_matrix(n)).transpose(3, 2, 0, 1).reshape(2 * n, 2 * n)
-        return _unstacked(ops.reshape(_rows_times(_stacked(z, 2), matrix), (outer, n, 2, 1)), 2)
     largest_prime = _prime_factors(n)[0]
-    if largest_prime > LARGEST_DIRECT:
-        return _by_convolution(z) if largest_prime == n or n <= LONGEST_IN_PASSES else _in_halves(z)
-    if n > LONGEST_IN_PASSES or (outer * inner < FEWEST_COLUMNS and n > LARGEST_DIRECT):
-        return _in_halves(z)
-    return _in_passes(z)
+    if largest_prime > LARGEST_PRIME_RADIX:
+        return _by_convolution(z) if n < SHORTEST_ROW * largest_prime else _in_halves(z)
+    if size > SMALL_ARRAY and n <= LONGEST_IN_PASSES:
+        if inner >= SHORTEST_ROW:
+            return _by_blocks_of_columns(z) if n * inner > CACHED and inner > 2 * BLOCK else _in_passes(z)
+        has_poor_rows = any(half * inner % SHORTEST_ROW and half * inner < BLOCK for half in _halves(n))
+        if has_poor_rows and outer >= BLOCK and (largest_prime < n or n <= LARGEST_BUTTERFLY):
+            return _by_blocks_of_the_batch(z)
+    return _by_matrix(z) if n == largest_prime or _takes_one_matrix(n, size) else _in_halves(z)
 
 
 def _backward(z: Complex) -> Complex:
@@ -136,32 +151,87 @@ def _rows_times(x: Instruction, matrix: Array) -> Instruction:
     return ops.dot(ops.reshape(x, (x.dims[0], len(matrix))), _constant(matrix, x.dtype), ([1], [0]))
 
 
-def _in_passes(z: Complex) -> Complex:
+def _by_matrix(z: Complex) -> Complex:
+    """One real product, over both parts at once."""
     outer, n, inner = z.re.node.dims
-    radices, table = _radices(n), _roots(np.arange(n), n)
-    x = _stacked(_each(z, lambda part: ops.transpose(part, (1, 0, 2))), 0)
-    frequencies = np.zeros(1, np.int64)  # the low digits of the frequency, for each transform that is left
-    for radix in radices:
-        done = len(frequencies)
-        frequencies = frequencies[:, None] + done * np.arange(radix)
-        turns = frequencies[:, :, None] * np.arange(radix) * (n // (done * radix))
-        matrices = _real_form(table[turns % n]).reshape(done, 2 * radix, 2 * radix)
-        x = ops.reshape(x, (done, 2 * radix, x.size // (done * 2 * radix)))
-        x = ops.dot(_constant(matrices, x.dtype), x, ([2], [1]), ([0], [0]))
-        frequencies = frequencies.ravel()
-    count = len(radices)
-    digits = _unstacked(ops.reshape(x, (*radices, 2, outer, inner)), count)
-    ordered = _each(digits, lambda part: ops.transpose(part, (count, *reversed(range(count)), count + 1)))
-    return _reshape(ordered, (outer, n, inner))
+    dft = _dft_matrix(n)
+    if inner == 1:
+        matrix = np.kron(dft.real, np.eye(2)) + np.kron(dft.imag, [[0, 1], [-1, 0]])
+        return _unstacked(ops.reshape(_rows_times(_stacked(z, 2), matrix), (outer, n, 2, 1)), 2)
+    matrix = np.block([[dft.real, -dft.imag], [dft.imag, dft.real]])
+    product = ops.dot(_constant(matrix, z.re.dtype), ops.concatenate([z.re.node, z.im.node], 1), ([1], [1]))
+    return _unstacked(ops.reshape(ops.transpose(product, (1, 0, 2)), (outer, 2, n, inner)), 1)
+
+
+def _butterfly(x: Sequence[Complex]) -> list[Complex]:
+    """The transform of 2, 4 or an odd number of arrays."""
+    n = len(x)
+    if n == 2:
+        return [x[0] + x[1], x[0] - x[1]]
+    if n == 4:
+        (a, b), (c, d) = _butterfly(x[::2]), _butterfly(x[1::2])
+        return [a + c, b.minus_i_times(d), a - c, b.plus_i_times(d)]
+    # Terms j and n - j share their cosine and, but for its sign, their sine. So do frequencies k and n - k.
+    steps = range(1, n // 2 + 1)
+    sums, differences = zip(*(_butterfly([x[j], x[n - j]]) for j in steps), strict=True)
+    result = [sum(sums, x[0])] * n
+    for k in steps:
+        angles = [math.tau * (j * k % n) / n for j in steps]
+        even = sum(map(Complex.scaled, sums, map(math.cos, angles)), x[0])
+        odd = functools.reduce(Complex.__add__, map(Complex.scaled, differences, map(math.sin, angles)))
+        result[k], result[n - k] = even.minus_i_times(odd), even.plus_i_times(odd)
+    return result
+
+
+def _in_passes(z: Complex) -> Complex:
+    """Before each pass, n is [frequency within the `done` points so far, this pass's digit, the digits to come]."""
+    outer, n, inner = z.re.node.dims
+    done = 1
+    for radix in _radices(n):
+        rest = n // (done * radix)
+        if radix > LARGEST_BUTTERFLY:
+            z = _twiddle_and_transpose(_reshape(z, (outer, done * radix, rest * inner)), done, radix)
+            z = _by_matrix(_reshape(z, (outer, radix, done * rest * inner)))
+        else:
+            z, twiddles = _reshape(z, (outer, done, radix, rest, inner)), _twiddles(radix, done)
+            terms = [_each(z, functools.partial(pick, dimension=2, position=j)) for j in range(radix)]
+            z = _concatenate(
+                *_butterfly([_times(x, twiddles[j]) if j and done > 1 else x for j, x in enumerate(terms)])
+            )
+        done *= radix
+    return _reshape(z, (outer, n, inner))
+
+
+def _by_blocks_of_columns(z: Complex) -> Complex:
+    outer, n, inner = z.re.node.dims
+    count = -(-inner // BLOCK)
+    z = _transpose(_reshape(_resize(z, 2, count * BLOCK), (outer, n, count, BLOCK)), (0, 2, 1, 3))
+    z = _reshape(_in_passes(_reshape(z, (outer * count, n, BLOCK))), (outer, count, n, BLOCK))
+    return _resize(_reshape(_transpose(z, (0, 2, 1, 3)), (outer, n, count * BLOCK)), 2, inner)
+
+
+def _by_blocks_of_the_batch(z: Complex) -> Complex:
+    """For transforms too short to split: neighbours in the batch make up the rows."""
+    outer, n, inner = z.re.node.dims
+    count = -(-outer // BLOCK)
+    z = _transpose(_reshape(_resize(z, 0, count * BLOCK), (count, BLOCK, n, inner)), (0, 2, 1, 3))
+    z = _reshape(_in_passes(_reshape(z, (count, n, BLOCK * inner))), (count, n, BLOCK, inner))
+    return _resize(_reshape(_transpose(z, (0, 2, 1, 3)), (count * BLOCK, n, inner)), 0, outer)
+
+
+def _twiddle_and_transpose(z: Complex, a: int, b: int) -> Complex:
+    """The step between transforms of lengths a and b, where n is [a, b]."""
+    outer, _, inner = z.re.node.dims
+    z = _reshape(_times(z, _twiddles(a, b)) if a > 1 else z, (outer, a, b, inner))
+    return _transpose(z, (0, 2, 1, 3))
 
 
 def _in_halves(z: Complex) -> Complex:
     """Bailey's four steps: transform the columns of an [a, b] matrix, twiddle, transpose, and transform again."""
     outer, n, inner = z.re.node.dims
-    a, b = _balanced_factors(n, 2)
+    a, b = _halves(n)
     z = _reshape(_forward(_reshape(z, (outer, a, b * inner))), (outer, n, inner))
-    z = _reshape(_times(z, _twiddles(a, b)), (outer, a, b, inner))
-    z = _each(z, lambda part: ops.transpose(part, (0, 2, 1, 3)))
+    z = _twiddle_and_transpose(z, a, b)
     return _reshape(_forward(_reshape(z, (outer, b, a * inner))), (outer, n, inner))
 
 
@@ -178,8 +248,7 @@ def _by_convolution(z: Complex) -> Complex:
     length = min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 9, 15))
     chirp = _roots(np.arange(n) ** 2, 2 * n)
     kernel = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
-    padding = [Padding(0, 0), Padding(0, length - n), Padding(0, 0)]
-    padded = _each(_times(z, chirp), lambda part: ops.pad(part, ops.full(part.dtype, (), 0), padding))
+    padded = _resize(_times(z, chirp), 1, length)
     convolved = _backward(_times(_forward(padded), np.fft.fft(kernel) / length))
     return _times(_slice(convolved, 0, n), chirp)
 
@@ -188,7 +257,7 @@ def _real_forward(x: Instruction) -> Complex:
     """The first n/2 + 1 frequencies of the rows of a real [rows, n]."""
     rows, n = x.dims
     half = n // 2
-    if n <= LARGEST_DIRECT:
+    if _takes_one_matrix(half, x.size // 2):
         matrix = _dft_matrix(n)[:, : half + 1]
         product = _rows_times(x, np.stack([matrix.real, matrix.imag], -1).reshape(n, -1))
         return _unstacked(ops.reshape(product, (rows, half + 1, 2, 1)), 2)
@@ -213,7 +282,7 @@ def _real_backward(z: Complex, n: int) -> Instruction:
     """Undo `_real_forward`, save for dividing by n."""
     rows, half = z.re.node.dims[0], n // 2
     z = _with_real_ends(z, n)
-    if n <= LARGEST_DIRECT:
+    if _takes_one_matrix(half, rows * half):
         counts = np.where(2 * np.arange(half + 1) % n == 0, 1, 2)
         matrix = _dft_matrix(n)[: half + 1] * counts[:, None]
         return _rows_times(_stacked(z, 2), np.stack([matrix.real, matrix.imag], 1).reshape(-1, n))
