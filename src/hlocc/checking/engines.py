@@ -68,7 +68,11 @@ def run_compiled(case: Case) -> list[Array]:
 
 def run_xla(case: Case) -> list[Array]:
     """Without the rewrites that change results by more than the slack allows for."""
-    options = {"xla_allow_excess_precision": False, "xla_disable_hlo_passes": "algsimp"}
+    options = {
+        "xla_allow_excess_precision": False,
+        "xla_disable_hlo_passes": "algsimp",
+        "xla_backend_optimization_level": 0,
+    }
     return leaves(XlaProgram(case.module, **options)(*case.arguments))
 
 

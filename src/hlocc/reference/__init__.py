@@ -15,6 +15,7 @@ from hlocc.reference import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    lapack,
     linear_algebra,
     movement,
     normalisation,

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 
-from hlocc.errors import UnsupportedError
+import numpy as np
+
+from hlocc import natives
+from hlocc.errors import Error
 from hlocc.hlo.attributes import Array
-from hlocc.hlo.graph import Instruction
+from hlocc.hlo.graph import Instruction, aliased_leaves
+from hlocc.hlo.shapes import Shape, tuple_shape
 from hlocc.reference.evaluator import Meaning, MeaningT, meaning
 from hlocc.reference.sorting import first_in_total_order
 from hlocc.reference.values import Value, leaves, nest
 
 TARGETS: dict[str, Meaning] = {}
+_Target = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
 
 
 def custom_call(*targets: str) -> Callable[[MeaningT], MeaningT]:
@@ -26,10 +32,32 @@ def custom_call(*targets: str) -> Callable[[MeaningT], MeaningT]:
 
 @meaning("custom-call")
 def call_target(op: Instruction, *operands: Value) -> Value:
+    return TARGETS.get(op["custom_call_target"], call_registered)(op, *operands)
+
+
+def call_registered(op: Instruction, *operands: Value) -> Value:
+    """Call the user's native function, on copies of the operands that are laid out as the instruction says."""
     target = op["custom_call_target"]
-    if target not in TARGETS:
-        raise UnsupportedError(f'unknown custom call target "{target}"', op.span)
-    return TARGETS[target](op, *operands)
+    function = _Target(natives.target_address(target, op.span, TARGETS))
+    declared = op["operand_layout_constraints"] or tuple(operand.shape for operand in op.operands)
+    inputs = [_in_memory(shape) for shape in tuple_shape(declared).leaves()]
+    outputs = [_in_memory(shape) for shape in op.shape.leaves()]
+    for array, value in zip(inputs, leaves(operands), strict=True):
+        array[(*map(slice, value.shape), ...)] = value  # a dynamic array may be smaller than its bounds
+    for result, operand in aliased_leaves(op["output_to_operand_aliasing"], op.shape, tuple_shape(declared)):
+        ctypes.memmove(outputs[result].ctypes.data, inputs[operand].ctypes.data, outputs[result].nbytes)
+        inputs[operand] = outputs[result]
+    tables = [(ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays)) for arrays in (inputs, outputs)]
+    config = op["backend_config"].encode(errors="surrogateescape")
+    if status := function(*tables, config, len(config)):
+        raise Error(natives.failure(target, status), op.span)
+    return nest(op.shape, outputs)
+
+
+def _in_memory(shape: Shape) -> Array:
+    """Zeros, with the strides that the shape's layout gives."""
+    order = shape.layout.minor_to_major[::-1] if shape.layout else range(shape.rank)
+    return np.zeros([shape.dims[d] for d in order], shape.dtype.numpy).transpose(np.argsort(order))
 
 
 @custom_call(

@@ -11,7 +11,7 @@ from hlocc.checking.cases import Case
 # Importing these modules registers their makers.
 from hlocc.checking.graphs import contractions, control, elementwise, indexing, movement, reductions  # noqa: F401
 from hlocc.checking.graphs.scope import MAKERS, Scope
-from hlocc.checking.graphs.themes import random_theme
+from hlocc.checking.graphs.themes import TYPES, random_theme
 from hlocc.errors import OptionError
 from hlocc.hlo import ops
 from hlocc.hlo.dtypes import DTYPES
@@ -22,11 +22,11 @@ OPCODES = sorted({opcode for maker in MAKERS for opcode in maker.opcodes})
 
 def random_case(seed: int, opcodes: Collection[str] = (), types: Collection[str] = ()) -> Case:
     """A program about these opcodes and element types, or about any. Others appear as glue."""
-    for chosen, known, what in ((opcodes, OPCODES, "opcode"), (types, DTYPES, "element type")):
+    for chosen, known, what in ((opcodes, OPCODES, "opcode"), (types, TYPES, "element type")):
         if unknown := sorted(set(chosen).difference(known)):
             raise OptionError(f"cannot generate {what} {unknown[0]}", hint=f"choose from {', '.join(known)}")
     random = Random(seed)
-    makers = [maker for maker in MAKERS if not opcodes or set(opcodes).intersection(maker.opcodes)]
+    makers = [m._replace(weight=1) for m in MAKERS if set(opcodes).intersection(m.opcodes)] or MAKERS
     scope = Scope(random, random_theme(random, types), makers)
     scope.grow(random.randint(3, 10 if scope.theme.is_large else 17))
 

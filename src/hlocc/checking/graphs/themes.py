@@ -11,11 +11,12 @@ import ml_dtypes
 import numpy as np
 
 from hlocc.hlo.attributes import Array
-from hlocc.hlo.dtypes import DTYPES, DType
+from hlocc.hlo.dtypes import DTYPES, FROM_NUMPY, DType
 from hlocc.hlo.shapes import Dims
 from hlocc.reference.numbers import convert, from_bits, make_complex
 
 _TYPE_WEIGHTS = {"f32": 45.0, "s32": 10, "f64": 10, "bf16": 5, "f16": 4, "pred": 3, "s64": 3, "u32": 3, "c64": 3}
+TYPES = sorted(dtype.name for dtype in FROM_NUMPY.values())
 _SHORT = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8)
 _AROUND_VECTORS = (3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 127, 128, 129, 257, 1000)
 _LARGE = 100_000
@@ -35,7 +36,7 @@ class Theme:
 
 
 def random_theme(random: Random, types: Collection[str]) -> Theme:
-    names = sorted(types or DTYPES)
+    names = sorted(types or TYPES)
     weights = [_TYPE_WEIGHTS.get(name, 1.5 if DTYPES[name].bits >= 8 and name[:2] != "f8" else 0.35) for name in names]
     main, second, third = (DTYPES[name] for name in random.choices(names, weights, k=3))
     large = int(_LARGE * 10 ** (random.random() ** 2))
