@@ -86,7 +86,7 @@ class Compilation:
     def image(self) -> Image:
         driver = self.driver()
         objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)
-        needs = self.buffers.constants, self.buffers.arena_bytes, driver.scratch_bytes, tuple(driver.imports)
+        needs = self.buffers.constants, driver.arena_bytes, driver.scratch_bytes, tuple(driver.imports)
         return Image(self.signature, tuple(objects), *needs, refusal_of(self.module))
 
     def _units(self, functions: Iterable[Function]) -> Iterator[str]:

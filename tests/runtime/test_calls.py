@@ -158,14 +158,15 @@ def test_constants_and_arena():
 
 
 def test_a_custom_call_status_becomes_an_error():
-    symbols.register("test_abs", ctypes.cast(ctypes.CDLL(None).abs, ctypes.c_void_p).value)
-    body = "%x = load i32, ptr %a0\nstore i32 5, ptr %r0\n%status = call i32 @test_abs(i32 %x)\nret i32 %status"
-    executable = handwritten.build([Shape(S32)], Shape(S32), body, "declare i32 @test_abs(i32)", imports=("test_abs",))
+    symbols.register_custom_call("test_abs", ctypes.CDLL(None).abs)
+    body = "%x = load i32, ptr %a0\nstore i32 5, ptr %r0\n%status = call i32 @hlocc_target_test_abs(i32 %x)\nret i32 %status"
+    symbol = "hlocc_target_test_abs"
+    executable = handwritten.build([Shape(S32)], Shape(S32), body, f"declare i32 @{symbol}(i32)", imports=(symbol,))
     assert executable(0) == 5
-    with pytest.raises(Error, match="status 7"):
+    with pytest.raises(Error, match="'test_abs' failed with status 7"):
         executable(-7)
     with pytest.raises(UnsupportedError, match="did you mean test_abs"):
-        handwritten.copy(MATRIX, imports=("test_ab",))
+        handwritten.copy(MATRIX, imports=(symbol[:-1],))
 
 
 def test_refusals_come_at_the_call():

@@ -7,13 +7,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from hlocc.cpu.custom_call import emit_custom_call
 from hlocc.cpu.identity import identity
 from hlocc.cpu.kernels import Buffers, Compiled, emit_kernel
+from hlocc.cpu.lapack import Solver, emit_solver
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.plan import Control, Plan
 from hlocc.hlo.dtypes import PRED
+from hlocc.hlo.graph import Instruction
+from hlocc.hlo.lapack import problem_of
 from hlocc.kernel import formats
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.ir import I1, I8, I32, I64, POINTER, Aliasing, Function, Pointer, Value
 from hlocc.machine import Machine
+from hlocc.memory.arena import aligned
 from hlocc.memory.assignment import Assignment, Buffer, Home, Move
 
 INLINED_CYCLES = 3_000  # in a loop, a kernel this brief is inlined so that small state can stay in registers
@@ -44,6 +48,8 @@ class Driver:
         self._copiers: dict[int, Function] = {}
         self._fuel = b.variable(b.constant(I64, POLL_CYCLES))
         self._loop_depth = 0
+        self._solvers: dict[Hashable, Solver] = {}
+        self._spare = self.arena_bytes = aligned(assignment.arena_bytes)  # past the buffers: LAPACK's workspace
         self.scratch_bytes = 0
         self.imports: dict[str, None] = {}
 
@@ -79,10 +85,7 @@ class Driver:
             elif step.instruction.opcode == "conditional":
                 yield from self._conditional(step, inputs[0])
             else:
-                addresses = [[self._address(buffer) for buffer in buffers] for buffers in (inputs, outputs)]
-                status, symbols = emit_custom_call(self.b, step.instruction, *addresses)
-                self.imports.update(dict.fromkeys(symbols))
-                self._stop_unless_zero(status)
+                yield from self._custom_call(step.instruction, [self._address(x) for x in (*inputs, *outputs)])
         yield from self._copy(frame.copies_after)
 
     # Kernels
@@ -110,13 +113,35 @@ class Driver:
         if finish:
             b.call(finish.name, *addresses, self._scratch)
 
-    def _share(self, function: Function, addresses: Sequence[Value], tasks: int) -> None:
+    def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
+        b, problem = self.b, problem_of(call)
+        if not problem:
+            emit_custom_call(b, call, self._table(addresses), self.imports)
+            return
+        key = call["custom_call_target"], call["declared"], call["backend_config"]
+        if key not in self._solvers:
+            self._solvers[key] = emit_solver(f"{problem.function}.{len(self._solvers)}", call, problem, self.machine)
+            yield self._solvers[key].function
+        function, tasks, workspace, symbols = self._solvers[key]
+        self.imports.update(dict.fromkeys(symbols))
+        if tasks > 1:
+            self.scratch_bytes = max(self.scratch_bytes, workspace)
+            self._share(function, addresses, tasks)
+        else:  # its workspace may be too large for every thread to have one
+            self.arena_bytes = max(self.arena_bytes, self._spare + workspace)
+            spare = b.advance(self._homes[Home.ARENA], self._spare)
+            b.call(function.name, self._table(addresses).address, b.constant(I64, 0), spare.address)
+
+    def _table(self, addresses: Sequence[Value]) -> Pointer:
         b, size = self.b, 1 << len(addresses).bit_length()
         table = self._tables.get(size) or self._tables.setdefault(size, b.local(POINTER, size))
         for k, address in enumerate(addresses):
             b.store(table, k, address)
-        kernel = b.leaf("function", POINTER, function.name)
-        b.call("hlocc_parallel_for", self.call, kernel, table.address, b.constant(I64, tasks))
+        return table
+
+    def _share(self, function: Function, addresses: Sequence[Value], tasks: int) -> None:
+        b, kernel = self.b, self.b.leaf("function", POINTER, function.name)
+        b.call("hlocc_parallel_for", self.call, kernel, self._table(addresses).address, b.constant(I64, tasks))
 
     def _copy(self, moves: Sequence[Move]) -> Iterator[Function]:
         for source, target in moves:

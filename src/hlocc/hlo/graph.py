@@ -11,8 +11,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from hlocc.errors import Span
+from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.opcodes import TRANSFERS
-from hlocc.hlo.shapes import Dims, Shape
+from hlocc.hlo.shapes import Dims, Shape, tuple_shape
 
 
 class Origin(NamedTuple):
@@ -89,6 +90,8 @@ class Instruction:
             return False
         if self.opcode in TRANSFERS or self.attributes.get("custom_call_has_side_effect"):
             return True
+        if self.opcode == "custom-call" and any(leaf.dtype is TOKEN for leaf in self.shape.leaves()):
+            return True
         return any(c.effects for c in self.called())
 
 
@@ -134,6 +137,22 @@ class Alias(NamedTuple):
     parameter: int
     parameter_path: Dims = ()
     must: bool = False
+
+
+def aliased_leaves(aliases: Iterable[Alias], output: Shape, inputs: Shape) -> Iterator[tuple[int, int]]:
+    """Each leaf of `output` that has an alias, and its leaf in the tuple of `inputs`, by number."""
+    for alias in aliases:
+        source = alias.parameter, *alias.parameter_path
+        yield from zip(_leaf_numbers(output, alias.output), _leaf_numbers(inputs, source), strict=True)
+
+
+def _leaf_numbers(shape: Shape, path: Dims) -> range:
+    """The places, among all the leaves of a shape, of those under `path`."""
+    first = 0
+    for step in path:
+        first += len(list(tuple_shape(shape.elements[:step]).leaves()))
+        shape = shape.elements[step]
+    return range(first, first + len(list(shape.leaves())))
 
 
 @dataclass(frozen=True, eq=False)

@@ -133,13 +133,16 @@ def perturbed_gtsv(p: Problem, dl: Array, d: Array, du: Array, b: Array) -> Resu
     du[-1] = 0
     rows = np.stack([dl, d, du], axis=1)  # each from its first entry that is not yet eliminated
     rows[0] = d[0], du[0], 0
+    scales = abs(rows).sum(axis=1)
     for i in range(n - 1):
-        upper, lower = abs(rows[i : i + 2, 0]) / abs(rows[i : i + 2]).sum(axis=1)
-        if rows[i + 1, 0] != 0 and not lower <= upper:
+        upper, lower = abs(rows[i : i + 2, 0]) / scales[i : i + 2]
+        if swaps := rows[i + 1, 0] != 0 and not lower <= upper:
             rows[[i, i + 1]], b[[i, i + 1]] = rows[[i + 1, i]], b[[i + 1, i]]
         factor = rows[i + 1, 0] / (rows[i, 0] or 1)
         rows[i + 1] = *(rows[i + 1, 1:] - factor * rows[i, 1:]), 0
         b[i + 1] -= factor * b[i]
+        if swaps:
+            scales[i + 1] = abs(rows[i + 1]).sum()
     least = max(limits.tiny, limits.eps * abs(rows).max())
     for i in reversed(range(n)):
         b[i] -= rows[i, 1 : n - i] @ b[i + 1 : i + 3]

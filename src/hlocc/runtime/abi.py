@@ -6,7 +6,7 @@ A program exports
 
 `arguments` and `results` are arrays of data pointers, one for each leaf, depth first. `constants` and `arena` are
 aligned to 64 bytes. `call` is the runtime's state for this call. The program returns 0, or the nonzero status that
-`hlocc_poll` or a custom call gave it. It imports
+`hlocc_poll` gave it, or one that stands for a custom call's (`symbols.failure` reads it). It imports
 
     void @hlocc_parallel_for(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks)
         Calls `void kernel(ptr %buffers, i64 %task, ptr %scratch)` once for each task below `tasks`, and returns when

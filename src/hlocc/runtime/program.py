@@ -59,7 +59,7 @@ class Program:
             result_count=len(self._results),
             results=ctypes.addressof(leaves) + len(self._parameters) * ctypes.sizeof(entry.Leaf),
             nest=nest and id(nest),
-            fail=functools.partial(_fail, signature.name, needed_bytes),
+            fail=functools.partial(_fail, signature.name, image.imports, needed_bytes),
         )
         pointees = (self._table, code, constants, leaves, nest)
         self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self._table), None, pointees)
@@ -148,9 +148,9 @@ def _nesting(shape: Shape) -> Callable[[tuple[Array, ...]], Any] | None:
     return None
 
 
-def _fail(name: str, needed_bytes: int, status: int) -> NoReturn:
+def _fail(name: str, imports: Sequence[str], needed_bytes: int, status: int) -> NoReturn:
     if status:
-        raise Error(f"a custom call in {name} failed with status {status}")
+        raise Error(f"{symbols.failure(imports, status)} in {name}")
     raise OutOfMemoryError(f"out of memory: the results and temporaries of {name} take {needed_bytes:,} bytes")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlocc.errors import ShapeError, Span
+from hlocc.hlo import lapack
 from hlocc.hlo.dtypes import PRED, S32, TOKEN, U32
 from hlocc.hlo.graph import Alias, Instruction
 from hlocc.hlo.inference.rules import check_callee, check_count, check_operand, fault, rule
@@ -73,6 +74,7 @@ def _custom_call(op: Instruction) -> Shape:
     check_aliases(
         "output_to_operand_aliasing", op["output_to_operand_aliasing"], _operand_shapes(op), op.shape, op.span
     )
+    lapack.problem_of(op)
     return op.shape
 
 

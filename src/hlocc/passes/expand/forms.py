@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from hlocc.hlo import ops
+from hlocc.hlo import lapack, ops
 from hlocc.hlo.dtypes import S32
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape, tuple_shape
-from hlocc.passes.expand.building import build, zeros
+from hlocc.passes.expand.building import build, remade, zeros
 from hlocc.passes.expand.registry import EXPANSIONS
 
 
@@ -51,3 +51,16 @@ def custom_call_to_top_k(call: Instruction) -> Instruction | None:
     if call["custom_call_target"] != "TopK":
         return None
     return build("topk", call.shape, call.operands, k=call.shape.elements[0].dims[-1])
+
+
+@EXPANSIONS.on("custom-call")
+def shrink_skipped_results(call: Instruction) -> Instruction | None:
+    """A LAPACK call has results for vectors that it was not asked for. They may be huge, so they get no memory."""
+    if not (problem := lapack.problem_of(call)):
+        return None
+    old = call.shape.elements
+    new = [Shape(s.dtype, (0,)) if name in problem.skipped else s for name, s in zip(problem.results, old, strict=True)]
+    if tuple(new) == old:
+        return None
+    results = ops.leaves(remade(call, tuple_shape(new)))
+    return ops.make_tuple(x if x.shape == shape else zeros(shape) for x, shape in zip(results, old, strict=True))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from hlocc.hlo import ops
 from hlocc.hlo.dtypes import TOKEN
-from hlocc.hlo.graph import Alias, Computation, Instruction, Module
+from hlocc.hlo.graph import Alias, Computation, Instruction, Module, aliased_leaves
 from hlocc.hlo.shapes import Dims, Shape, tuple_shape
 from hlocc.passes.expand.bits import from_interleaved, interleaved
 from hlocc.passes.expand.building import TOKEN_ARRAY, map_leaves, remade, translate, zeros
@@ -88,16 +88,22 @@ def _drop_layout(original: Instruction, op: Instruction) -> Instruction:
 
 
 def _physical_call(original: Instruction, call: Instruction) -> Instruction:
+    """The call with an operand for each array that it takes, and a flat tuple of results. All are physical.
+
+    `declared` keeps the shapes as they were, and `aliased_leaves` pairs results with the operands that they start as.
+    """
     declared = call["operand_layout_constraints"] or tuple(operand.shape for operand in original.operands)
-    operands = [
-        ops.nest(shape, map(_to_physical, ops.leaves(operand), shape.leaves()))
-        for operand, shape in zip(call.operands, declared, strict=True)
-    ]
-    physical = remade(call, map_leaves(call.shape, _physical_shape), operands)
-    physical = physical.with_attributes(operand_layout_constraints=None, declared=(declared, call.shape))
-    if not any(call.shape.leaves()):  # An empty result would not reach the call.
-        return physical
-    return ops.nest(call.shape, map(_from_physical, ops.leaves(physical), call.shape.leaves()))
+    taken, given = tuple_shape(declared), list(call.shape.leaves())
+    operands = list(map(_to_physical, ops.leaves(ops.make_tuple(call.operands)), taken.leaves()))
+    physical = remade(call, tuple_shape(map(_physical_shape, given)), operands).with_attributes(
+        operand_layout_constraints=None,
+        custom_call_has_side_effect=original.has_effect,
+        declared=(declared, call.shape),
+        aliased_leaves=tuple(aliased_leaves(call["output_to_operand_aliasing"], call.shape, taken)),
+    )
+    if not given:  # An empty result would not reach the call.
+        return Instruction("add-dependency", call.shape, [zeros(call.shape), physical])
+    return ops.nest(call.shape, map(_from_physical, ops.leaves(physical), given))
 
 
 def boundary_shapes(module: Module) -> tuple[tuple[Shape, ...], Shape]:
@@ -131,11 +137,7 @@ def physical_entry(module: Module) -> Module:
     aliases = tuple(
         Alias((output,), parameter, (), alias.must)
         for alias in module.aliases
-        for output, parameter in zip(
-            _leaf_numbers(declared_result, alias.output),
-            _leaf_numbers(all_parameters, (alias.parameter, *alias.parameter_path)),
-            strict=True,
-        )
+        for output, parameter in aliased_leaves([alias], declared_result, all_parameters)
     )
     flat = Computation(entry.name, tuple(parameters), results, tuple(effects))
     return replace(module, entry=flat, aliases=aliases, entry_layout=None)
@@ -148,12 +150,3 @@ def _as_declared(x: Instruction, shape: Shape) -> Instruction:
     if shape.dynamic:
         return as_dynamic(x, shape)
     return Instruction("copy", shape, [x]) if shape.layout else x
-
-
-def _leaf_numbers(shape: Shape, path: Dims) -> range:
-    """The places, among all the leaves of a shape, of those under `path`."""
-    first = 0
-    for step in path:
-        first += len(list(tuple_shape(shape.elements[:step]).leaves()))
-        shape = shape.elements[step]
-    return range(first, first + len(list(shape.leaves())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlocc import natives
 from hlocc.errors import UnsupportedError
 from hlocc.hlo.graph import Instruction
 from hlocc.passes.expand.registry import EXPANSIONS
@@ -60,5 +61,6 @@ def refuse_transfer(instruction: Instruction) -> None:
 
 @EXPANSIONS.on("custom-call")
 def refuse_gpu_library(call: Instruction) -> None:
-    if call["custom_call_target"].startswith(GPU_LIBRARY_PREFIXES):
+    target = call["custom_call_target"]
+    if target.startswith(GPU_LIBRARY_PREFIXES) and target not in natives.TARGETS:
         raise GPU_LIBRARY.error(call)

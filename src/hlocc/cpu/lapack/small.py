@@ -1,0 +1,70 @@
+"""Small matrices: a library call would cost more than the arithmetic, and could not fill its vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hlocc.cpu.lapack import factorisations, tridiagonal
+from hlocc.cpu.lapack.numbers import Number
+from hlocc.cpu.lapack.task import Task, scalars
+from hlocc.cpu.lapack.tiles import Group
+from hlocc.hlo.lapack import Problem
+from hlocc.kernel.ir import I32, Value
+from hlocc.machine import Machine
+
+MAX_TILE_BYTES = 1 << 18  # of all lanes together, so that they stay in the second-level cache
+
+
+class Method(NamedTuple):
+    emit: Callable[..., None]
+    # The most scalars that a matrix may hold, for each lane that is filled, before the library is faster.
+    limit: int | None
+    is_banded: bool = False
+
+
+METHODS = {
+    "potrf": Method(factorisations.potrf, 100),
+    "getrf": Method(factorisations.getrf, 64),
+    "trsm": Method(factorisations.trsm, 64),
+    "geqrf": Method(factorisations.geqrf, 100),
+    "orgqr": Method(factorisations.orgqr, 100),
+    "gtsv": Method(tridiagonal.gtsv, 1024, is_banded=True),
+    "perturbed_gtsv": Method(tridiagonal.perturbed_gtsv, None, is_banded=True),  # the library has no such routine
+}
+
+
+def _largest(problem: Problem) -> int:
+    return max(map(scalars, problem.operands.values()))
+
+
+def lanes_for(problem: Problem, machine: Machine) -> int | None:
+    """How many members of the batch to work on at once. None leaves the problem to the library."""
+    method = METHODS.get(problem.family)
+    if not method:
+        return None
+    lanes = min(machine.vector_bytes // problem.dtype.real.bytes, 1 << max(problem.count - 1, 0).bit_length())
+    fits = lanes * sum(shape.bytes for shape in problem.operands.values()) <= MAX_TILE_BYTES
+    if method.limit is None:
+        return lanes if fits else 1
+    is_empty = any(shape.size == 0 for shape in problem.operands.values())
+    return lanes if fits and not is_empty and _largest(problem) <= method.limit * min(lanes, problem.count) else None
+
+
+def cycles(problem: Problem) -> int:
+    """For one group of lanes."""
+    steps = 30 if METHODS[problem.family].is_banded else min(problem.operands["a"].dims)
+    return 50 + _largest(problem) * (16 + steps)
+
+
+def solve(task: Task, first: Value, lanes: int) -> None:
+    b, problem, group = task.b, task.problem, Group(task, first, lanes)
+    if any(shape.size == 0 for shape in problem.operands.values()):
+        return
+    tiles = {name: group.read(name) for name in problem.operands}
+    tiles |= {name: group.tile(shape) for name, shape in problem.results.items() if name not in tiles}
+    if "info" in tiles:
+        tiles["info"][0] = Number([b.constant(I32, 0)])
+    METHODS[problem.family].emit(b, problem.s, *tiles.values())
+    for name in problem.results:
+        group.write(name, tiles[name])
