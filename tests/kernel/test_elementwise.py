@@ -19,33 +19,10 @@ from hlocc.reference.numbers import from_bits, to_bits, type_of
 REAL = [dtype for dtype in DTYPES.values() if dtype.kind in ("pred", "signed", "unsigned", "float")]
 FLOATS = [dtype for dtype in REAL if dtype.is_float]
 EXACT = [
-    "abs",
-    "add",
-    "and",
-    "ceil",
-    "clamp",
-    "count-leading-zeros",
-    "divide",
-    "floor",
-    "imag",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negate",
-    "not",
-    "or",
-    "popcnt",
-    "real",
-    "remainder",
-    "round-nearest-afz",
-    "round-nearest-even",
-    "shift-left",
-    "shift-right-arithmetic",
-    "shift-right-logical",
-    "sign",
-    "sqrt",
-    "subtract",
-    "xor",
+    *("abs", "add", "divide", "multiply", "negate", "remainder", "sign", "sqrt", "subtract", "real", "imag"),
+    *("ceil", "floor", "round-nearest-afz", "round-nearest-even", "clamp", "maximum", "minimum"),
+    *("and", "not", "or", "xor", "count-leading-zeros", "popcnt"),
+    *("shift-left", "shift-right-arithmetic", "shift-right-logical"),
 ]
 # The oldest x86-64 has no FMA, no rounding instruction and no f16 conversion.
 OLDEST = "x86-64" if platform.machine() == "x86_64" else "generic"
@@ -128,17 +105,9 @@ def quiet_numpy():
 
 
 def test_no_opcode_goes_untested():
-    others = [
-        "bitcast-convert",
-        "compare",
-        "complex",
-        "convert",
-        "is-finite",
-        "reduce-precision",
-        "select",
-        "stochastic-convert",
-    ]
-    assert {*EXACT, *FUNCTIONS, *others} == ELEMENTWISE
+    of_types = ["bitcast-convert", "convert", "reduce-precision", "stochastic-convert"]
+    split_by_a_pass = ["complex"]
+    assert {*EXACT, *FUNCTIONS, *of_types, *split_by_a_pass, "compare", "is-finite", "select"} == ELEMENTWISE
 
 
 @targets(REAL, [F16, BF16, F32, F64, S32, U32, U64])
@@ -157,13 +126,11 @@ def test_exact_ops(dtype, cpu):
 @pytest.mark.parametrize("dtype", [DTYPES["s4"], U8, S32, U32, S64, BF16, F32, F64], ids=str)
 def test_constant_operands(dtype):
     numbers = [0.0, -0.0, 0.25, 3, -np.inf, np.nan] if dtype.is_float else [0, 1, -1, 3, dtype.bits, dtype.limits[0]]
-    names = {"maximum", "minimum", "divide", "power", "shift-left", "shift-right-logical", "shift-right-arithmetic"}
+    names = [name for name in exact_opcodes(dtype) if name.startswith(("max", "min", "div", "rem", "pow", "shift"))]
 
     def build(x):
         constants = [ops.full_like(x, np.array(number).astype(dtype.numpy)) for number in numbers]
-        named = {(name, k): ops.elementwise(name, x, constant)
-                 for name in sorted(names.intersection(exact_opcodes(dtype))) for k, constant in enumerate(constants)}  # fmt: skip
-        return named | {("remainder", k): ops.elementwise("remainder", x, y) for k, y in enumerate(constants)}
+        return {(name, k): ops.elementwise(name, x, y) for name in names for k, y in enumerate(constants)}
 
     check(build, operands(dtype, 1))
 

@@ -108,7 +108,7 @@ def _moderate(rng: np.random.Generator, count: int) -> Array:
         2 ** rng.uniform(-30, 10, share),
         1 + rng.normal(size=share) * 2 ** rng.uniform(-30, 0, share),
     ]
-    return rng.permutation(np.concatenate(sizes)) * rng.choice([-1, 1], 4 * share)
+    return np.asarray(rng.permutation(np.concatenate(sizes)) * rng.choice([-1, 1], 4 * share))
 
 
 def _any_size(rng: np.random.Generator, dtype: DType, count: int) -> Array:

@@ -17,14 +17,14 @@ from hlocc.hlo.dtypes import F32, DType
 from hlocc.hlo.graph import Module
 
 _ONLY_REAL_IN_XLA = {"cbrt"}
-_SAMPLES = {32: 4_000_000, 64: 100_000}  # by the bits of a real part, since mpmath is slow
+_SAMPLES = {"f32": 4_000_000, "f64": 100_000, "c64": 200_000, "c128": 10_000}  # mpmath is slow
 
 
 @click.command()
 @click.argument("opcodes", nargs=-1, type=click.Choice(list(FUNCTIONS)), metavar="[OPCODE]...")
 @click.option("--type", "types", multiple=True, type=click.Choice(list(TYPES)), help="May be repeated. Default: all.")
 @click.option("--stride", type=click.IntRange(1, 1 << 14), default=1, metavar="N", help="Try every Nth f32 only.")
-@click.option("--samples", type=click.IntRange(1, 10**8), metavar="N", help="Default: 4,000,000, or 100,000 in f64.")
+@click.option("--samples", type=click.IntRange(1, 10**8), metavar="N", help="Default: 4,000,000 in f32, or fewer.")
 @click.option("--against", type=click.Choice(["xla"]), help="Measure XLA too, on the samples and our worst inputs.")
 @common.seed_flag
 @common.compiler_flags
@@ -48,7 +48,7 @@ def sweep(
     for opcode in opcodes or FUNCTIONS:
         for dtype in (TYPES[name] for name in types or TYPES):
             if math_sweep.is_measured(opcode, dtype):
-                arguments = math_sweep.samples(opcode, dtype, samples or _SAMPLES[dtype.real.bits], seed)
+                arguments = math_sweep.samples(opcode, dtype, samples or _SAMPLES[dtype.name], seed)
                 if dtype is F32 and len(arguments) == 1:
                     arguments = [np.concatenate([*arguments, math_sweep.hardest_f32(opcode, stride, **flags)])]
                 if not _report(opcode, dtype, Reference(opcode, arguments), against, flags):

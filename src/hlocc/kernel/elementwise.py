@@ -87,7 +87,7 @@ def divide(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     if dtype.is_integer:
         return integers.divide(b, dtype, x, y)
     if y.number is not None and 2.0**-126 <= abs(y.number) <= 2.0**126 and abs(math.frexp(y.number)[0]) == 0.5:
-        return x * (1 / y.number)  # The inverse of a power of two is exact.
+        return x * (1 / float(y.number))  # The inverse of a power of two is exact.
     return x / y
 
 
