@@ -118,10 +118,17 @@ def test_every_dimension(body, dimension):
     check_sort(["f32", "pred", "iota"], (5, 300, 9), body, dimension)
 
 
-@pytest.mark.parametrize("options", [{"schedule": "plain"}, {"threads": 1}, {"threads": 3}], ids=str)
+@pytest.mark.parametrize("options", [{"schedule": "plain"}, {"threads": 1}, {"threads": 3}, {"opt_level": 2}], ids=str)
 @pytest.mark.parametrize("dims", [(1003, 17), (13, 700)], ids=str)
 def test_schedules_and_threads(options, dims):
     check_sort(["bf16", "iota"], dims, like_jax("bf16"), **options)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_a_row_larger_than_the_cache(dtype):
+    x = awkward(dtype, (400_003,), has_nan=False)
+    positions = hlocc.compile(sort_module([dtype, "iota"], x.shape, LESS, kept=1), cache=False)(x)
+    np.testing.assert_array_equal(positions, np.argsort(x, kind="stable"))
 
 
 def test_digits_that_all_keys_share():

@@ -19,6 +19,8 @@ from hlocc.passes.sorting import Key
 
 LONG_ROW = 4096  # from here on, saving a pass is worth more counters
 DIGIT_BITS, LONG_DIGIT_BITS = 8, 11
+BATCH = 4  # records that move together
+LINE_BYTES = 64
 
 
 def emit_radix_sort(tile: Tile, keys: Sequence[Key]) -> None:
@@ -31,6 +33,7 @@ class _RadixSort:
         self.row, self.tile, self.b, self.indices = row, row.tile, row.b, row.tile.indices
         self.is_shortlisted = shortlist.is_worthwhile(row)
         self.count = self.b.constant(I64, row.length)
+        self.capacity = row.length + BATCH
         # Passes go back and forth between two halves of the records. This is where the current one starts.
         self.half = self.b.variable(self.b.constant(I64, 0))
 
@@ -42,6 +45,8 @@ class _RadixSort:
             self._fill(words, start, position, lanes)
         if self.is_shortlisted:
             self.count = shortlist.emit(row, self.words, self.records)
+        # Fill up the last batch with records that have the greatest digits, and so stay where they are.
+        b.store(self.records, self.count, b.constant(self.records.element.with_lanes(BATCH), -1))
         with self.indices.loop("word", 0, len(words)) as round_number:
             self._count_digits(len(words) - 1 - round_number)
             self._distribute()
@@ -57,7 +62,7 @@ class _RadixSort:
         self.cargo_bits = 8 * self.carried.dtype.bytes if self.carried else (row.length - 1).bit_length()
         record = I32 if key_bits + self.cargo_bits <= 32 else I64
         self.cargo_bits = 32 if record == I64 else self.cargo_bits
-        self.records = self.tile.scratch(record, 2 * row.length)
+        self.records = self.tile.scratch(record, 2 * self.capacity)
         if self.looks_up_words:
             self.words = self.tile.scratch(I32, len(words) * row.length + shortlist.BLOCK)
         expected = shortlist.expected_size(row) if self.is_shortlisted else row.length
@@ -98,6 +103,13 @@ class _RadixSort:
     def _counters_of(self, digit: Value) -> Pointer:
         return self.b.advance(self.counters, digit * (1 << self.digit_bits))
 
+    def _increment(self, record: Value, digit: Value) -> Value:
+        """Gives what the counter was."""
+        counter = self._counter(record, digit)
+        before = self.b.load(counter)
+        self.b.store(counter, 0, before + 1)
+        return self.b.resize(before, I64, signed=False)
+
     def _count_digits(self, word: Expr) -> None:
         b, current = self.b, self._current()
         lanes = min(32, 1 << self.digit_bits)
@@ -110,8 +122,7 @@ class _RadixSort:
                 record = self._record(b.load(words, b.resize(position, I64, signed=False)), position)
                 b.store(current, k, record)
             for digit in range(self.digits):
-                counter = self._counter(record, b.constant(I64, digit))
-                b.store(counter, 0, b.load(counter) + 1)
+                self._increment(record, b.constant(I64, digit))
 
     def _distribute(self) -> None:
         b = self.b
@@ -124,20 +135,33 @@ class _RadixSort:
                     size = b.load(counters, bucket)
                     b.store(counters, bucket, total.get())
                     total.set(total.get() + size)
-                self.half.set(self.row.length - self.half.get())
-                target = self._current()
-                with b.loop("move", 0, self.count) as k:
-                    record = b.load(source, k)
-                    counter = self._counter(record, digit)
-                    place = b.load(counter)
-                    b.store(counter, 0, place + 1)
-                    b.store(target, b.resize(place, I64, signed=False), record)
+                self.half.set(self.capacity - self.half.get())
+                self._move(source, self._current(), digit)
+
+    def _move(self, source: Pointer, target: Pointer, digit: Value) -> None:
+        """A batch finds all its places before it stores to any, so that few loads wait on an unknown address."""
+        b = self.b
+        with b.loop("batch", 0, b.binary("udiv", self.count + (BATCH - 1), BATCH)) as batch:
+            records = [b.load(b.advance(source, batch * BATCH), k) for k in range(BATCH)]
+            slots = [b.advance(target, self._increment(record, digit)) for record in records]
+            for record, slot in zip(records, slots, strict=True):
+                b.store(slot, 0, record)
+                self._prefetch_next_line(slot)
+
+    def _prefetch_next_line(self, slot: Pointer) -> None:
+        """There are more buckets than the processor can follow on its own."""
+        b, record_bytes = self.b, slot.element.bits // 8
+        if not self.is_shortlisted and self.row.length * record_bytes > b.machine.l2_bytes:
+            for_writing, nearest_cache, of_data = (b.constant(I32, flag) for flag in (1, 3, 1))
+            line = b.advance(slot, LINE_BYTES // record_bytes).address
+            b.call("llvm.prefetch.p0", line, for_writing, nearest_cache, of_data)
 
     def _write(self, record: Value, place: Expr) -> None:
         b, row = self.b, self.row
         if self.carried:
             stored = formats.memory_type(self.carried.dtype)
             cargo = b.bitcast(b.resize(record, Type("i", stored.bits), signed=False), stored)
-            row.store(*row.results, place, formats.decode(b, self.carried.dtype, cargo))
+            (output,) = row.results
+            row.store(output, place, formats.decode(b, self.carried.dtype, cargo))
         else:
             row.move(self._cargo(record), place)
