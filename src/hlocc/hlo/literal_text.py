@@ -141,7 +141,8 @@ def _write_floats(flat: Array, dtype: DType) -> list[str]:
     """Short decimals that read back to the same bits."""
     with np.errstate(invalid="ignore"):
         native = flat if dtype is F64 else flat.astype(np.float32)
-    words = [word.removesuffix(".0") for word in native.astype(str).tolist()]
+    # XLA reads -0 as the integer 0.
+    words = [word if word == "-0.0" else word.removesuffix(".0") for word in native.astype(str).tolist()]
     mask = _payload_mask(dtype)
     for index in np.isnan(native).nonzero()[0]:
         bits = int(flat.view(f"u{dtype.bytes}")[index])
