@@ -27,6 +27,7 @@ from hlocc.passes.expand.terms import Term
 OUTER, ROWS, COLUMNS, INNER = range(4)
 UNROLLED_ORDER = 8
 SMALL_ORDER = 32
+INNER_BATCH = 16
 
 
 class Blocking(NamedTuple):
@@ -39,7 +40,7 @@ class Blocking(NamedTuple):
         if order <= UNROLLED_ORDER:
             return Blocking(order, 1, ())
         if order <= SMALL_ORDER:
-            return Blocking(order, order, (1,))
+            return Blocking(order, UNROLLED_ORDER, (1,))
         blocks = (16, 1) if order < 1024 else (64, 8, 1)
         count, panels = -(-order // blocks[0]), min(max(order // 128, 1), 8)
         return Blocking(count * blocks[0], -(-count // panels) * blocks[0], blocks)
@@ -73,9 +74,10 @@ def _substitute(method: Method, known: Instruction, context: Instruction, blocks
 def _minus_product(x: Instruction, left: Instruction, right: Instruction) -> Instruction:
     if left.dims[COLUMNS] == 0:
         return x
-    if left.dims[ROWS] == 1:
-        weights = ops.broadcast(ops.reshape(left, (*right.dims[:2], right.dims[INNER])), right.dims, (0, 1, 3))
-        product = ops.reduce("add", ops.elementwise("multiply", weights, right), 0, [ROWS])
+    if left.dims[ROWS] == 1 or left.dims[INNER] > 1:
+        dims = (*left.dims[:INNER], *right.dims[COLUMNS:])
+        terms = Term(ops.broadcast(left, dims, (0, 1, 2, 4))) * Term(ops.broadcast(right, dims, (0, 2, 3, 4)))
+        product = ops.reduce("add", terms.node, 0, [2])
     else:
         left, right = ops.reshape(left, left.dims[:INNER]), ops.reshape(right, right.dims[:INNER])
         product = ops.dot(left, right, ([COLUMNS], [ROWS]), ([OUTER], [OUTER]))
@@ -109,18 +111,23 @@ def _for_each_matrix(value: Instruction, x: Instruction) -> Term:
     return Term(ops.broadcast(ops.reshape(value, (x.dims[OUTER], x.dims[INNER])), x.dims, (OUTER, INNER)))
 
 
-def _arranged(x: Instruction, order: int) -> Instruction:
+def _arranged(x: Instruction, is_small: bool) -> Instruction:
     *batch, rows, columns = x.dims
-    x = ops.reshape(ops.convert(x, working_type(x.dtype)), (math.prod(batch), rows, columns, 1))
-    return ops.transpose(x, (INNER, ROWS, COLUMNS, OUTER)) if order <= SMALL_ORDER and x.dims[OUTER] >= 8 else x
+    count = math.prod(batch)
+    inner = INNER_BATCH if is_small and count >= INNER_BATCH // 2 else 1
+    outer = -(-count // inner)
+    x = ops.reshape(ops.convert(x, working_type(x.dtype)), (count, rows, columns, 1))
+    x = ops.reshape(_padded(x, rows, columns, outer * inner), (outer, inner, rows, columns))
+    return ops.transpose(x, (0, 2, 3, 1))
 
 
 def _restored(x: Instruction, shape: Shape) -> Instruction:
-    return ops.convert(ops.reshape(ops.transpose(x, (OUTER, INNER, ROWS, COLUMNS)), shape.dims), shape.dtype)
+    x = ops.reshape(ops.transpose(x, (OUTER, INNER, ROWS, COLUMNS)), (x.dims[OUTER] * x.dims[INNER], *shape.dims[-2:]))
+    return ops.convert(ops.reshape(ops.slice_along(x, 0, 0, math.prod(shape.dims[:-2])), shape.dims), shape.dtype)
 
 
-def _padded(x: Instruction, rows: int, columns: int) -> Instruction:
-    extra = (0, rows - x.dims[ROWS], columns - x.dims[COLUMNS], 0)
+def _padded(x: Instruction, rows: int, columns: int, outer: int = 0) -> Instruction:
+    extra = (max(outer - x.dims[OUTER], 0), rows - x.dims[ROWS], columns - x.dims[COLUMNS], 0)
     return ops.pad(x, ops.full(x.dtype, (), 0), [Padding(0, n) for n in extra]) if any(extra) else x
 
 
@@ -166,7 +173,10 @@ def expand_triangular_solve(solve: Instruction) -> Instruction:
     if solve.size == 0:
         return zeros(solve.shape)
     order = solve.operands[0].dims[-1]
-    matrix, known = (_arranged(operand, order) for operand in solve.operands)
+    # Many right-hand sides fill vectors by themselves.
+    sides = solve.dims[-1 if solve["left_side"] else -2]
+    is_small = order <= SMALL_ORDER and sides < INNER_BATCH
+    matrix, known = (_arranged(operand, is_small) for operand in solve.operands)
     left_side, lower = solve["left_side"], solve["lower"]
     if solve["transpose_a"] == "ADJOINT":
         matrix = _conjugate(matrix)
@@ -208,7 +218,7 @@ def expand_cholesky(cholesky: Instruction) -> Instruction:
         return zeros(cholesky.shape)
     order = cholesky.dims[-1]
     blocking = Blocking.of(order)
-    matrix = _arranged(cholesky.operands[0], order)
+    matrix = _arranged(cholesky.operands[0], order <= SMALL_ORDER)
     # A = L L^H transposes to U^H U with U = L^T, so the lower form needs no conjugates.
     matrix = _transposed(matrix) if cholesky["lower"] else matrix
     matrix = _with_unit_diagonal(_padded(matrix, blocking.order, blocking.order), order)
