@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 from hlocc.cpu.custom_call import emit_custom_call
-from hlocc.cpu.identity import identity
 from hlocc.cpu.kernels import Buffers, Compiled, emit_kernel
 from hlocc.cpu.lapack import Solver, emit_solver
 from hlocc.fusion.kernel import Kernel
@@ -15,6 +14,7 @@ from hlocc.hlo.graph import Instruction
 from hlocc.hlo.lapack import problem_of
 from hlocc.kernel import formats
 from hlocc.kernel.builder import Builder
+from hlocc.kernel.identity import identity
 from hlocc.kernel.ir import I1, I8, I32, I64, POINTER, Aliasing, Function, Pointer, Value
 from hlocc.machine import Machine
 from hlocc.memory.arena import aligned
@@ -85,6 +85,8 @@ class Driver:
             elif step.instruction.opcode == "conditional":
                 yield from self._conditional(step, inputs[0])
             else:
+                for result, operand in step.instruction["aliased_leaves"]:
+                    inputs[operand] = outputs[result]
                 yield from self._custom_call(step.instruction, [self._address(x) for x in (*inputs, *outputs)])
         yield from self._copy(frame.copies_after)
 

@@ -10,10 +10,11 @@ from hlocc.cpu.scan import emit_scan
 from hlocc.cpu.scatter import emit_scatter
 from hlocc.cpu.select_and_scatter import emit_select_and_scatter
 from hlocc.cpu.sort import emit_sort
-from hlocc.cpu.tile import Span, Tile
+from hlocc.cpu.tile import Tile
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.placement import allocated_size
-from hlocc.fusion.stage import Kind, Root, Stage
+from hlocc.fusion.stage import Kind, Stage
+from hlocc.fusion.tiles import Span, part_written, spans_of
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape
 from hlocc.index import flat
@@ -126,10 +127,7 @@ class _Emitter:
 
     def _emit_stages(self, cuts: Sequence[Span], outer_views: dict[Instruction, View]) -> None:
         kernel = self.kernel
-        spans = {stage: [Span(ZERO, n) for n in stage.dims] for stage in kernel.stages}
-        for axis, cut in zip(kernel.grid, cuts, strict=True):
-            for stage, position in axis.positions.items():
-                spans[stage][position] = cut
+        spans = {stage: spans_of(stage, kernel.grid, cuts) for stage in kernel.stages}
         views, top = self._scratch_views(spans, outer_views)
         for stage in kernel.stages:
             self._scratch_top = top
@@ -160,7 +158,7 @@ class _Emitter:
         for number, stage in enumerate(stages):
             for root in stage.roots:
                 for array in (output for output in root.outputs if output not in outer):
-                    part = _part_written(stage, root, array, spans[stage])
+                    part = part_written(stage, root, array, spans[stage])
                     shape = array.shape._replace(dims=tuple(span.size for span in part))
                     element, size = formats.memory_type(array.dtype), allocated_size(shape)
                     is_small = size * array.dtype.bytes <= MAX_LOCAL_BYTES
@@ -212,11 +210,3 @@ class _Emitter:
 
 def _flat(array: Instruction) -> Shape:
     return Shape(array.dtype, (array.size,))
-
-
-def _part_written(stage: Stage, root: Root, array: Instruction, spans: Sequence[Span]) -> list[Span]:
-    by_step = {variable.expr: span for variable, span in zip(stage.variables, spans, strict=True)}
-    return [
-        by_step[i] if i in by_step and i.high + 1 == n else Span(ZERO, n)
-        for i, n in zip(root.at, array.dims, strict=True)
-    ]

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from hlocc.cpu.nesting import plan_nest
 from hlocc.cpu.space import Axis
-from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.cpu.tile import Tile
 from hlocc.fusion.stage import Kind, Root
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.index.expr import Expr, constant
 from hlocc.kernel import shuffles
 from hlocc.kernel.access import Store
@@ -101,7 +102,7 @@ class _Nest:
         """Results may be computed twice within one trip, so there a ragged end steps back to fill its register."""
         width = self.tile.width
         runs = vector_runs(length, width)
-        if length > width > runs[-1][1] and not axis.is_reduced:
+        if length > width > runs[-1][1] and runs[-1][1].bit_count() > 1 and not axis.is_reduced:
             runs[-1] = length - width, width
         return [first + start + lane_of(lanes).expr for start, lanes in runs]
 

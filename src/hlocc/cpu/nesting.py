@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
+from hlocc.cpu.microkernel import plan_microkernel
 from hlocc.cpu.space import Access, Axis, Space
 from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost
-from hlocc.fusion.packing import panel_vectors
 from hlocc.fusion.stage import Kind
 from hlocc.fusion.staging import TINY
 from hlocc.index.expr import Variable
@@ -15,17 +16,18 @@ from hlocc.kernel.access import MAX_SHUFFLED_STRIDE
 from hlocc.kernel.indices import lane_of
 
 CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolling make
-CONTRACTION_DEPTH = 384  # terms that one pass of the microkernel takes: a panel that deep about fills L1
+UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
 STREAMS = 16  # rows that a column reduction walks at once, which the prefetcher can follow
 TRANSPOSED_TRIPS = 16
+SHARING_ROWS = 4
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
 
 def plan_nest(tile: Tile) -> tuple[Space, list[Axis]]:
     """The space, and its axes from the outermost loop inwards. Reduced axes come last."""
     space = Space(tile)
-    if tile.stage.kind is Kind.CONTRACTION:
-        return space, _plan_contraction(tile, space)
+    if tile.stage.kind is Kind.CONTRACTION and space.points > 64 and (axes := plan_microkernel(tile, space)):
+        return space, axes
     space.split_divided_axes()
     if tile.is_plain:
         _cut(tile, space, None)
@@ -41,6 +43,9 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     vector = min([*candidates, None], key=lambda axis: _cost(space, axis, width, body))
     if space.points <= TINY and body < 20 * len(stage.roots):
         vector = None
+    if _unroll_if_small(space, vector, width, body):
+        _cut(tile, space, vector)
+        return sorted(space.axes, key=lambda axis: (axis.is_reduced, axis is vector))
 
     inside = space.axes[space.axes.index(vector) + 1 :] if vector else space.axes
     copies = 1
@@ -51,6 +56,8 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if not vector:
         return sorted(space.axes, key=lambda axis: (axis.is_reduced, axis.jam > 1 and not axis.is_reduced))
 
+    if rows := _rows_that_share_loads(tile, space, vector, body * copies):
+        rows.jam, copies = SHARING_ROWS, copies * SHARING_ROWS
     totals = copies * sum(len(root.outputs) for root in stage.roots if root.terms is not None)
     across = _transposed_axis(space, vector, width)
     if across:
@@ -73,11 +80,45 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     return [*outer, vector, *jammed, *reduced]
 
 
+def _unroll_if_small(space: Space, vector: Axis | None, width: int, body: int) -> bool:
+    others = [axis for axis in space.axes if axis is not vector]
+    copies = math.prod(axis.extent for axis in others) * (_vector_count(space, vector, width) if vector else 1)
+    if space.points > 64 or (copies > 1 and copies * body > UNROLLED_BUDGET) or any(a.window for a in space.axes):
+        return False
+    for axis in others:
+        axis.jam = axis.extent
+    if vector:
+        vector.lanes = vector.extent
+    return True
+
+
+def _rows_that_share_loads(tile: Tile, space: Space, vector: Axis, body: int) -> Axis | None:
+    """In a reduction that does little but load, an axis along which one of the vectors loaded stays the same."""
+    if space.terms < 16 or body > 12 or tile.stage.points < 4096:
+        return None
+    loads = [access.position.variables for access in space.accesses if not access.is_store]
+    streams = [
+        used
+        for used in loads
+        if vector.variable in used and any(a.variable in used for a in space.axes if a.is_reduced)
+    ]
+    for axis in reversed(space.axes):
+        is_free = not (axis.is_reduced or axis.window or axis.cuts) and axis is not vector and axis.jam == 1
+        if is_free and axis.extent >= SHARING_ROWS and any(axis.variable not in used for used in streams):
+            return axis
+    return None
+
+
+def _vector_count(space: Space, vector: Axis, width: int) -> int:
+    ends = [0, *([] if vector.window else space.cuts_along(vector)), vector.extent]
+    return sum(math.ceil((stop - start) / width) for start, stop in itertools.pairwise(ends))
+
+
 def _cost(space: Space, vector: Axis | None, width: int, body: int) -> float:
     """Instructions to run the whole space with vectors along this axis."""
     if not vector:
         return space.points * body * 0.999
-    vectors = space.points / vector.extent * math.ceil(vector.extent / width)
+    vectors = space.points / vector.extent * _vector_count(space, vector, width)
     lanes = min(width, vector.extent)
     across = _transposed_axis(space, vector, width)
     extra = 0.0
@@ -125,6 +166,7 @@ def _interleaved(tile: Tile, vector: Axis, body: int, totals: int) -> int:
     width, registers = tile.width, tile.b.machine.vector_registers
     is_hot = tile.stage.points * body // width > HOT_OPERATIONS
     most = 4 if body <= (12 if totals else 6) or (is_hot and body > 20) else 2 if body <= 120 else 1
+    most = 2 if most == 1 and body <= 300 and tile.stage.points >= 512 else most
     while most > 1 and (most * totals > registers // 2 or most * width > vector.extent):
         most //= 2
     if most > 2 and body <= 6 and vector.extent % (most * width) == most // 2 * width and not totals:
@@ -145,51 +187,3 @@ def _cut(tile: Tile, space: Space, vector: Axis | None) -> None:
         pieces = 1 + max(len(cuts) - joins, 0)  # the parts of a concatenation at the root share no code
         if axis.jam == 1 and (axis is vector or size * pieces <= CODE_BUDGET // 4 or pieces == 1):
             axis.cuts, size = cuts, size * pieces
-
-
-def _plan_contraction(tile: Tile, space: Space) -> list[Axis]:
-    """The microkernel: a block of totals in registers, vectors of one operand times scalars of the other."""
-    machine, root = tile.b.machine, tile.stage.roots[0]
-    width = tile.width
-    along = root.at[root.instruction["vector_dimension"]].substitute(space.coordinates).variables
-    vector = next((axis for axis in space.axes if axis.variable in along), None)
-    if not vector:
-        return _plan_loops(tile, space)
-    space.split_divided_axes(keep=vector)
-    space.merge_contiguous_axes(keep=vector)
-    factors = [access.position for access in space.accesses if not access.is_store]
-    columns = [position for position in factors if vector.variable in position.variables]
-    kept = [axis for axis in space.axes if not axis.is_reduced and axis is not vector]
-    batch = [axis for axis in kept if any(axis.variable in position.variables for position in columns)]
-    rows = [axis for axis in kept if axis not in batch]
-    reduced = [axis for axis in space.axes if axis.is_reduced]
-
-    registers = machine.vector_registers - (2 if machine.has_fma else 3)
-    vectors = min(panel_vectors(machine), math.ceil(vector.extent / width))
-    jammed = min(reversed(rows), key=lambda axis: _row_block(axis.extent, vectors, registers)[0], default=None)
-    height = _row_block(jammed.extent, vectors, registers)[1] if jammed else 1
-    is_packed = any(position.stride(vector.variable) is None for position in columns)
-    if height * vectors < 10 and not is_packed:
-        options = range(vectors, max(vectors, min(8, (registers + 1) // (height + 1))) + 1)
-        vectors = max(options, key=lambda count: (vector.extent % (count * width) == 0, count))
-    vector.lanes = min(vectors * width, vector.extent)
-    if jammed:
-        jammed.jam = height
-        rows = [*(axis for axis in rows if axis is not jammed), jammed]
-    if space.terms > CONTRACTION_DEPTH * 3 // 2:
-        passes = min(reduced[0].extent, math.ceil(space.terms / CONTRACTION_DEPTH))
-        reduced[0].chunk = math.ceil(reduced[0].extent / passes)
-    return [*batch, vector, *rows, *reduced]
-
-
-def _row_block(extent: int, vectors: int, registers: int) -> tuple[float, int]:
-    """The cycles for each row, and how many rows to take at once."""
-
-    def cycles(rows: int) -> float:
-        return max(rows * vectors, 9) + 0.6 if rows else 0  # it takes about nine sums in flight to fill the pipes
-
-    most = min((registers - vectors) // vectors, 12, extent)
-    heights = range(most, 0, -1)
-    return min(
-        (((extent // h) * cycles(h) + cycles(extent % h)) * (1.02 if extent % h else 1) / extent, h) for h in heights
-    )

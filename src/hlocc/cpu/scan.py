@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.cpu.tile import Tile
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.hlo.patterns import scan_of
 from hlocc.index.expr import Expr, constant
 from hlocc.kernel.generator import reducing_opcode

@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost, indexing
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.index import flat
 from hlocc.index.expr import Expr
 from hlocc.kernel.ir import I1, I64, Value

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.cpu.tile import Tile
 from hlocc.fusion import indexing
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.index import flat
 from hlocc.index.expr import Expr, Index
 from hlocc.kernel.ir import I1, I32, Value

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlocc.cpu.tile import Point, Span, Tile
+from hlocc.cpu.tile import Tile
+from hlocc.fusion.tiles import Point, Span
 from hlocc.index.expr import Expr, Quotient, Remainder, Variable
 from hlocc.index.flat import rejoin
 

@@ -5,26 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from hlocc.fusion import cost
 from hlocc.fusion.stage import Stage
-from hlocc.index.expr import Expr, Index, Variable
+from hlocc.fusion.tiles import Point, Span
+from hlocc.index.expr import Expr
 from hlocc.kernel.generator import Generator
 from hlocc.kernel.indices import lane_of, vector_runs
 from hlocc.kernel.ir import Pointer, Type
-
-
-class Span(NamedTuple):
-    start: Expr
-    size: int
-
-
-Point = dict[Variable, Expr]
-
-
-def at_point(index: Index, point: Point) -> Index:
-    return tuple([position.substitute(point) for position in index])
 
 
 @dataclass

@@ -12,8 +12,8 @@ from hlocc.hlo.opcodes import ELEMENTWISE, OPCODES
 from hlocc.machine import Machine
 
 BYTES_PER_CYCLE = 12  # from the last-level cache
-PARALLEL_CYCLES = 30_000  # below this, handing work to another core costs more than it saves
-TASK_CYCLES = 12_000
+PARALLEL_CYCLES = 60_000  # below this, handing work to another core costs more than it saves
+TASK_CYCLES = 15_000
 MAX_TASKS = 64
 
 
@@ -48,12 +48,12 @@ def cycles(stage: Stage, machine: Machine) -> int:
     if stage.kind is Kind.OPAQUE:
         return 0
     width = min(lanes(stage, machine), max(stage.dims, default=1))
-    if stage.kind is Kind.CONTRACTION:
-        return stage.points // (2 * width)
     if stage.kind is Kind.SORT:
         return stage.points * 25
     arrays = {*stage.outputs, *(load.array for load in stage.loads)}
     traffic = sum(min(array.size, stage.points) * array.dtype.bytes for array in arrays)
+    if stage.kind is Kind.CONTRACTION:
+        return stage.points // (2 * width) + traffic // (2 * BYTES_PER_CYCLE)
     return math.ceil(stage.points * operations(stage) / (2 * width) + traffic / BYTES_PER_CYCLE)
 
 

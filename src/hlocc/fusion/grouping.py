@@ -37,17 +37,14 @@ class Link(NamedTuple):
     second: Access
 
 
-def group_stages(stages: Sequence[Stage], needs: dict[Stage, list[Instruction]], machine: Machine) -> list[Kernel]:
+class Grouping:
     """`needs` has the arrays that each stage takes whole, apart from its loads."""
-    return _Grouping(stages, needs, machine).run()
 
-
-class _Grouping:
     def __init__(self, stages: Sequence[Stage], needs: dict[Stage, list[Instruction]], machine: Machine) -> None:
         self.machine, self.order = machine, Order()
         self.work = {stage: cost.cycles(stage, machine) for stage in stages}
         self.group = {
-            stage: Group([stage], grid.own_axes(stage), self.work[stage], (-stage.level, number))
+            stage: Group([stage], self.own_axes(stage), self.work[stage], (-stage.level, number))
             for number, stage in enumerate(stages)
         }
         writer = {array: (stage, at) for stage in stages for array, at in stage.stores()}
@@ -81,7 +78,7 @@ class _Grouping:
         kernels = []
         for group in dict.fromkeys(self.group.values()):
             stages = sorted(group.stages, key=lambda stage: -stage.level)
-            kernels.append(Kernel(stages, group.work, *grid.choose_grid(stages, group.axes, self.work, self.machine)))
+            kernels.append(self.kernel(stages, group.axes, group.work))
         return kernels
 
     def _merge(self, link: Link, least_work: int) -> bool:
@@ -109,6 +106,18 @@ class _Grouping:
             ]
         pairs = (x | y for y in b.axes for x in a.axes if grid.extent_of(x) == grid.extent_of(y))
         axes = [axis for axis in pairs if all(_lines_up(axis, each) for each in links)]
+        return Group(stages, axes, work) if self.fits(stages, axes, work) else None
+
+    # The choices that depend on the processor. These suit cores and caches.
+
+    def own_axes(self, stage: Stage) -> list[Axis]:
+        return grid.own_axes(stage)
+
+    def kernel(self, stages: list[Stage], axes: list[Axis], work: int) -> Kernel:
+        return Kernel(stages, work, *grid.choose_grid(stages, axes, self.work, self.machine))
+
+    def fits(self, stages: list[Stage], axes: list[Axis], work: int) -> bool:
+        """Whether stages that share only `axes` make a good kernel."""
         if cost.tasks_for(work) > 1:
             tiles = grid.least_tiles(axes, self.work)
             count = math.prod(grid.extent_of(axis) // tile for axis, tile in zip(axes, tiles, strict=True))
@@ -117,8 +126,8 @@ class _Grouping:
             if too_big or count < min(
                 cost.tasks_for(work), max(ENOUGH_TILES, min(work // LONG_TASK, cost.MAX_TASKS // 2))
             ):
-                return None
-        return Group(stages, axes, work)
+                return False
+        return True
 
 
 def _lines_up(axis: Axis, link: Link) -> bool:

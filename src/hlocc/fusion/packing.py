@@ -99,10 +99,11 @@ class _Contraction:
         layouts: list[Layout | None] = [None, None]
         cycles = result.size / extent * math.ceil(extent / self.width) * self.terms * (0.5 if rows >= 4 else 1)
         cycles += 1.5 * result.size if math.prod(result.dims[dimension + 1 :]) > 1 else 0
-        may_block = columns.at[minor] == variable.expr and extent > self.panel
+        panel = self.panel * (1 if rows > 2 else 2 if rows == 2 else 4)  # few rows need more columns in flight
+        may_block = columns.at[minor] == variable.expr and extent > panel
         is_reread = rows >= PACKING_ROWS and may_block and extent * self.terms * result.dtype.bytes > 1 << 14
         if is_reread or not is_contiguous:
-            layouts[side] = self._layout(columns, minor, self.panel if may_block and rows >= 6 else 0)
+            layouts[side] = self._layout(columns, minor, panel if may_block else 0)
             cycles += columns.array.size * (0.25 if is_contiguous else 0.7) * (0.02 if self.is_fixed[side] else 1)
 
         scalars = self.factors[1 - side]

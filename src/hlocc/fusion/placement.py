@@ -19,6 +19,11 @@ def _physical_dims(shape: Shape) -> list[int]:
     return dims
 
 
+def panel_width(shape: Shape) -> int:
+    """How many columns lie together in a packed array; 0 for any other."""
+    return shape.layout.tiles[0][-1] if shape.layout and shape.layout.tiles else 0
+
+
 def allocated_size(shape: Shape) -> int:
     return math.prod(_physical_dims(shape))
 

@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from hlocc.fusion.cost import cycles
-from hlocc.fusion.grouping import group_stages
+from hlocc.fusion.grouping import Grouping
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.stage import Elements, Kind, Stage
 from hlocc.fusion.staging import array_operands, form_stages, results_of
@@ -36,13 +36,15 @@ class Plan:
     results: list[Instruction]
 
 
-def fuse(computation: Computation, machine: Machine, is_tiled: bool = True) -> Plan:
+def fuse(
+    computation: Computation, machine: Machine, is_tiled: bool = True, grouping: type[Grouping] = Grouping
+) -> Plan:
     """Without tiles, each stage is a kernel of its own, on one thread."""
     elements = Elements(computation)
     stages = form_stages(computation, elements)
     needs = {stage: _whole_operands(stage, elements) for stage in stages}
     if is_tiled:
-        kernels = group_stages(stages, needs, machine)
+        kernels = grouping(stages, needs, machine).run()
     else:
         kernels = [Kernel([stage], cycles(stage, machine)) for stage in stages]
     results = results_of(computation, elements)
@@ -61,7 +63,7 @@ def fuse(computation: Computation, machine: Machine, is_tiled: bool = True) -> P
         stage = kernel.stages[0]
         if stage.kind is Kind.OPAQUE:
             instruction = stage.roots[0].instruction
-            plans = [fuse(callee, machine, is_tiled) for callee in _callees(instruction)]
+            plans = [fuse(callee, machine, is_tiled, grouping) for callee in _callees(instruction)]
             steps.append(Control(instruction, needs[stage], stage.outputs, plans))
         else:
             steps.append(kernel)

@@ -59,6 +59,10 @@ class Generator:
                 cache[read] = self.memory.load(self.views[read.array], read.at)
         return cache[wanted]
 
+    def provide(self, read: Read, value: Value) -> None:
+        """Use `value` for an element that the schedule has fetched in a better way."""
+        self._cache[read] = value
+
     def look_up(self, lookup: Lookup) -> Value:
         return self.element(lookup.array, lookup.index)
 

@@ -33,7 +33,7 @@ def _narrowest(low: int, high: int) -> Type:
 
 
 class Indices:
-    """Knows the value of each variable. Scalar indices are 64 bits wide, and vectors of them 32 where that fits."""
+    """Knows the value of each variable. Scalars have the builder's index type; vectors are 32-bit if that fits."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -70,7 +70,7 @@ class Indices:
 
     def value(self, expr: Expr) -> Value:
         scalars, vectors = self._parts(expr)
-        total = self.b.constant(I64, 0)
+        total = self.b.constant(self.b.index_type, 0)
         for k, part in enumerate(scalars):
             total = total + part if k else part
         total += expr.offset
@@ -124,5 +124,6 @@ class Indices:
                 value = b.intrinsic("smax", value, 0) if atom.array.dtype.is_signed else value
                 if atom.high < atom.array.dtype.limits[1]:
                     value = b.intrinsic("umin", value, atom.high)
-                return b.resize(value, I64 if value.type.lanes == 1 else _narrowest(0, atom.high), signed=False)
+                type = b.index_type if value.type.lanes == 1 else _narrowest(0, atom.high)
+                return b.resize(value, type, signed=False)
         raise AssertionError(f"{atom} has no value here")

@@ -84,7 +84,7 @@ def partial_offsets(kernel: Kernel) -> tuple[dict[Instruction, int], int]:
     return offsets, size
 
 
-def assign(entry: Plan, aliases: Mapping[int, int]) -> Assignment:
+def assign(entry: Plan, aliases: Mapping[int, int], stack_bytes: int = STACK_BYTES) -> Assignment:
     """`aliases` maps results to the arguments whose values they hold at the start."""
     results = [Buffer(value.shape, Home.RESULT, k) for k, value in enumerate(entry.results)]
     arguments = [Buffer(value.shape, Home.ARGUMENT, k) for k, value in enumerate(entry.parameters)]
@@ -96,7 +96,7 @@ def assign(entry: Plan, aliases: Mapping[int, int]) -> Assignment:
     temporaries = [buffer for buffer in program.temporaries if not buffer.merged_into]
     stack = 0
     for buffer in temporaries:
-        if buffer.bytes <= STACK_BUFFER_BYTES and stack < STACK_BYTES:
+        if buffer.bytes <= STACK_BUFFER_BYTES and stack < stack_bytes:
             buffer.home, stack = Home.STACK, stack + arena.aligned(buffer.bytes)
     temporaries = [buffer for buffer in temporaries if buffer.home is Home.ARENA]
     offsets, size = arena.pack([arena.Lifetime(buffer.first, buffer.last, buffer.bytes) for buffer in temporaries])

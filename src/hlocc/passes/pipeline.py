@@ -8,6 +8,7 @@ from hlocc.hlo.graph import Module
 from hlocc.passes.arithmetic import ARITHMETIC
 from hlocc.passes.canonical import CANONICAL, EMPTY
 from hlocc.passes.control import CONTROL, has_control_flow
+from hlocc.passes.convolutions import CONVOLUTIONS
 from hlocc.passes.expand import EXPANSIONS, physical_entry, prepare
 from hlocc.passes.idioms import IDIOMS
 from hlocc.passes.loops import tidy_control_flow
@@ -15,7 +16,9 @@ from hlocc.passes.movement import MOVEMENT
 from hlocc.passes.rewrite import RuleSet, rewrite_module
 from hlocc.passes.sorting import mark_extents_read
 
-SIMPLIFY = RuleSet(EMPTY, EXPANSIONS, MOVEMENT, ARITHMETIC, CONTROL, IDIOMS, CANONICAL, inlines_calls=True)
+SIMPLIFY = RuleSet(
+    EMPTY, EXPANSIONS, MOVEMENT, ARITHMETIC, CONTROL, IDIOMS, CONVOLUTIONS, CANONICAL, inlines_calls=True
+)
 
 
 def optimize(module: Module) -> Module:
