@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,20 @@ def aligned_bytes(count: int) -> Array:
 
 def address(array: Array) -> int:
     return array.ctypes.data
+
+
+def view(data: int | None, shape: Shape, strides: Sequence[int] = ()) -> Array:
+    """Native memory as an array, which does not keep it alive. Without `strides`, the shape's layout gives them."""
+    if not shape.size:
+        return np.empty(shape.dims, shape.dtype.numpy)
+    interface = {
+        "version": 3,
+        "data": (data, False),
+        "shape": shape.dims,
+        "strides": tuple(strides or strides_of(shape)),
+        "typestr": f"|V{shape.dtype.bytes}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(shape.dtype.numpy)
 
 
 def nest(shape: Shape, leaves: Iterator[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Memory for results, arenas and scratch. Freed blocks are kept for reuse, since page faults cost as much as a kernel.
 
 Sizes are rounded up to one of eight classes for each power of two, and each class has a stack of idle blocks. When
-the idle blocks outgrow their limit they all go back to the system. Callers hold the GIL, which is the only lock.
+the idle blocks outgrow their limit they all go back to the system. One lock, seldom held for long, guards them all.
 """
 
 from __future__ import annotations
@@ -27,14 +27,47 @@ SOURCE = f"""
 @hlocc_idle_limit = global i64 0
 @hlocc_idle_bytes = global i64 0
 @idle_blocks = internal global [{_CLASSES} x ptr] zeroinitializer
+@blocks_are_locked = internal global i32 0
 @stagger = internal global i64 0
 
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
 declare i32 @madvise(ptr, i64, i32)
 
+define internal void @lock_blocks() {{
+entry:
+  br label %try
+try:
+  %was_locked = atomicrmw xchg ptr @blocks_are_locked, i32 1 acquire
+  %is_mine = icmp eq i32 %was_locked, 0
+  br i1 %is_mine, label %done, label %wait
+wait:
+  call i32 @sched_yield()
+  br label %try
+done:
+  ret void
+}}
+
+define internal void @unlock_blocks() {{
+  store atomic i32 0, ptr @blocks_are_locked release, align 4
+  ret void
+}}
+
+; A child must not inherit the lock from a thread that it does not have.
+define void @hlocc_prepare_blocks() {{
+  call i32 @__register_atfork(ptr @lock_blocks, ptr @unlock_blocks, ptr @unlock_blocks, ptr null)
+  ret void
+}}
+
 ; At least `wanted` bytes, aligned to {ALIGNMENT}, or null.
-define internal ptr @take_block(i64 %wanted) {{
+define ptr @hlocc_take_block(i64 %wanted) {{
+  call void @lock_blocks()
+  %data = call ptr @take_block(i64 %wanted)
+  call void @unlock_blocks()
+  ret ptr %data
+}}
+
+define internal ptr @take_block(i64 %wanted) alwaysinline {{
   %at_least = call i64 @llvm.umax.i64(i64 %wanted, i64 {ALIGNMENT})
   %last = sub i64 %at_least, 1
   %zeros = call i64 @llvm.ctlz.i64(i64 %last, i1 true)
@@ -105,7 +138,8 @@ fail:
   ret ptr null
 }}
 
-define internal void @give_back_block(ptr %data) {{
+define void @hlocc_give_back_block(ptr %data) {{
+  call void @lock_blocks()
   %header = getelementptr i8, ptr %data, i64 -{ALIGNMENT}
   %bytes = load i64, ptr Header(%header).bytes
   %stack = load ptr, ptr Header(%header).stack
@@ -122,6 +156,7 @@ release:
   call void @release_idle_blocks()
   br label %done
 done:
+  call void @unlock_blocks()
   ret void
 }}
 

@@ -32,7 +32,7 @@ Program = structure(
     result_count=c_int64,
     results=c_void_p,
     nest=c_void_p,  # a Python function from the tuple of result leaves to the result, or null if they are the same
-    fail=py_object,  # a Python function that raises the error for a status, where 0 is lack of memory
+    fail=py_object,  # a Python function that raises the error for a status
 )
 # The start of NumPy's PyArrayObject, which is part of its stable ABI.
 Array = structure(
@@ -49,6 +49,8 @@ Array = structure(
 )
 
 STRUCTURES = (Leaf, Program, Array)
+
+OUT_OF_MEMORY = -(1 << 31)  # a status
 
 # Positions in NumPy's table of C functions.
 NUMPY_IMPORTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
@@ -194,13 +196,13 @@ _RESULTS = f"""
 ; An array's base is a capsule that gives its block back when the last view dies.
 define internal void @drop_capsule(ptr %capsule) {{
   %data = call ptr @PyCapsule_GetPointer(ptr %capsule, ptr null)
-  call void @give_back_block(ptr %data)
+  call void @hlocc_give_back_block(ptr %data)
   ret void
 }}
 
 define internal ptr @new_array(ptr %leaf, ptr %argument_data) {{
   %bytes = load i64, ptr Leaf(%leaf).bytes
-  %data = call ptr @take_block(i64 %bytes)
+  %data = call ptr @hlocc_take_block(i64 %bytes)
   %no_block = icmp eq ptr %data, null
   br i1 %no_block, label %fail, label %own
 own:
@@ -231,7 +233,7 @@ copy:
 done:
   ret ptr %array
 drop_block:
-  call void @give_back_block(ptr %data)
+  call void @hlocc_give_back_block(ptr %data)
   br label %fail
 drop_owner:
   call void @Py_DecRef(ptr %capsule)
@@ -284,10 +286,10 @@ fail:
 }}
 """
 
-_RUNNING = r"""
+_RUNNING = rf"""
 @int_format = internal constant [2 x i8] c"i\00"
 
-define internal ptr @execute(ptr %program, ptr %arguments, ptr %donated) {
+define internal ptr @execute(ptr %program, ptr %arguments, ptr %donated) {{
 entry:
   %argument_count = load i64, ptr Program(%program).argument_count
   %result_count = load i64, ptr Program(%program).result_count
@@ -296,15 +298,12 @@ entry:
   call void @gather_data(ptr %arguments, i64 %argument_count, ptr %argument_data)
   %leaves = call ptr @make_results(ptr %program, ptr %donated, ptr %argument_data, ptr %result_data)
   %no_results = icmp eq ptr %leaves, null
-  br i1 %no_results, label %fail, label %reserve
-reserve:
-  %workspace_bytes = load i64, ptr Program(%program).workspace_bytes
-  %workspace = call ptr @take_block(i64 %workspace_bytes)
-  %no_workspace = icmp eq ptr %workspace, null
-  br i1 %no_workspace, label %fail, label %run
+  br i1 %no_results, label %fail, label %run
 run:
-  %status = call i32 @run_without_gil(ptr %program, ptr %argument_data, ptr %result_data, ptr %workspace)
-  call void @give_back_block(ptr %workspace)
+  %state = call ptr @PyEval_SaveThread()
+  %status = call i32 @hlocc_run_program(
+      ptr %program, ptr %argument_data, ptr %result_data, ptr @check_signals, ptr %state)
+  call void @PyEval_RestoreThread(ptr %state)
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %finish, label %fail
 finish:
@@ -318,7 +317,7 @@ nested:
   call void @Py_DecRef(ptr %leaves)
   ret ptr %result
 fail:
-  %reason = phi i32 [0, %entry], [0, %reserve], [%status, %run]
+  %reason = phi i32 [{OUT_OF_MEMORY}, %entry], [%status, %run]
   call void @Py_DecRef(ptr %leaves)
   %exception = call ptr @PyErr_Occurred()
   %is_explained = icmp ne ptr %exception, null
@@ -329,17 +328,21 @@ explain:
   br label %raised
 raised:
   ret ptr null
-}
+}}
 
-define internal i32 @run_without_gil(ptr %program, ptr %argument_data, ptr %result_data, ptr %workspace) {
+; Runs a program in a workspace from the pool. This needs no GIL. `should_stop` and `context` go into its `Call`.
+define i32 @hlocc_run_program(ptr %program, ptr %argument_data, ptr %result_data, ptr %should_stop, ptr %context) {{
 entry:
   %call = alloca %Call, align 8
   %threads = load i64, ptr Program(%program).threads
   %scratches = alloca ptr, i64 %threads
+  %workspace_bytes = load i64, ptr Program(%program).workspace_bytes
+  %workspace = call ptr @hlocc_take_block(i64 %workspace_bytes)
   %offset = load i64, ptr Program(%program).scratch_offset
   %stride = load i64, ptr Program(%program).scratch_stride
   %first_scratch = getelementptr i8, ptr %workspace, i64 %offset
-  br label %share_out
+  %no_workspace = icmp eq ptr %workspace, null
+  br i1 %no_workspace, label %fail, label %share_out
 share_out:
   %thread = phi i64 [0, %entry], [%next_thread, %share_out]
   %scratch = phi ptr [%first_scratch, %entry], [%next_scratch, %share_out]
@@ -352,26 +355,27 @@ share_out:
 run:
   %main = load ptr, ptr Program(%program).main
   %constants = load ptr, ptr Program(%program).constants
-  %state = call ptr @PyEval_SaveThread()
   store i64 %threads, ptr Call(%call).threads
   store ptr %scratches, ptr Call(%call).scratches
-  store ptr @check_signals, ptr Call(%call).should_stop
-  store ptr %state, ptr Call(%call).context
+  store ptr %should_stop, ptr Call(%call).should_stop
+  store ptr %context, ptr Call(%call).context
   store i64 0, ptr Call(%call).next_poll
   %status = call i32 @hlocc_run(
       ptr %main, ptr %argument_data, ptr %result_data, ptr %constants, ptr %workspace, ptr %call)
-  call void @PyEval_RestoreThread(ptr %state)
+  call void @hlocc_give_back_block(ptr %workspace)
   ret i32 %status
-}
+fail:
+  ret i32 {OUT_OF_MEMORY}
+}}
 
 ; Runs Python's signal handlers. If one raises, its exception stays set until the program has returned.
-define internal i32 @check_signals(ptr %call) {
+define internal i32 @check_signals(ptr %call) {{
   %state = load ptr, ptr Call(%call).context
   call void @PyEval_RestoreThread(ptr %state)
   %status = call i32 @PyErr_CheckSignals()
   call ptr @PyEval_SaveThread()
   ret i32 %status
-}
+}}
 """
 
 SOURCE = _DECLARATIONS + _ARGUMENTS + _RESULTS + _RUNNING

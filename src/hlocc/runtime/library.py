@@ -18,7 +18,9 @@ from hlocc.runtime import blocks, cache, entry, threads, workers
 
 _PROGRAM_IMPORTS = ("hlocc_parallel_for", "hlocc_scratch", "hlocc_poll")
 _PYTHON_ENTRIES = ("hlocc_call", "hlocc_call_checked")
-_EXPORTS = (*_PROGRAM_IMPORTS, *_PYTHON_ENTRIES, "hlocc_run", "hlocc_idle_limit", "hlocc_idle_bytes")
+_CALLER_IMPORTS = ("hlocc_run_program", "hlocc_take_block", "hlocc_give_back_block")
+_OWN = ("hlocc_run", "hlocc_prepare_blocks", "hlocc_idle_limit", "hlocc_idle_bytes")
+_EXPORTS = (*_PROGRAM_IMPORTS, *_CALLER_IMPORTS, *_PYTHON_ENTRIES, *_OWN)
 
 _MethodDef = structure("MethodDef", name=c_char_p, code=c_void_p, flags=c_int, doc=c_char_p)
 _FASTCALL_WITH_KEYWORDS = 0x82
@@ -30,9 +32,11 @@ class Library:
     def __init__(self, use_cache: bool) -> None:
         numpy_table = ctypes.cast(_capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_void_p))
         imports = {name: numpy_table[position] for name, position in entry.NUMPY_IMPORTS.items()}
-        addresses = jit.link_for_good(_object_code(use_cache), _EXPORTS, imports)
+        addresses = jit.link_for_good(object_code("the runtime", source, use_cache), _EXPORTS, imports)
+        ctypes.CFUNCTYPE(None)(addresses["hlocc_prepare_blocks"])()
 
         self.program_imports = {name: addresses[name] for name in _PROGRAM_IMPORTS}
+        self.caller_imports = {name: addresses[name] for name in _CALLER_IMPORTS}  # for other native front doors
         self.run = ctypes.CFUNCTYPE(c_int32, *[c_void_p] * 6)(addresses["hlocc_run"])
         self.idle_bytes = c_int64.from_address(addresses["hlocc_idle_bytes"])
         self.idle_limit = c_int64.from_address(addresses["hlocc_idle_limit"])
@@ -65,10 +69,11 @@ def source(architecture: str) -> str:
     return expand(text, *threads.STRUCTURES, *blocks.STRUCTURES, *entry.STRUCTURES)
 
 
-def _object_code(use_cache: bool) -> bytes:
+def object_code(name: str, source: Callable[[str], str], use_cache: bool) -> bytes:
+    """Hand-written IR, which `source` gives for an architecture, compiled for this processor."""
     options = Options(threads=1)
     machine = target.machine_for(options)
-    key = cache.key("the runtime", options, machine)
+    key = cache.key(name, options, machine)
     code = cache.read(key) if use_cache else None
     if code is None:
         code = pipeline.object_code(source(target.architecture(machine.triple)), machine, options)

@@ -33,49 +33,49 @@ class Program:
     def __init__(self, image: Image, thread_count: int, library: Library) -> None:
         self._signature = signature = image.signature
         self._library, self._arena_bytes, self._scratch_bytes = library, image.arena_bytes, image.scratch_bytes
-        self._parameters = [leaf for shape in signature.parameters for leaf in shape.leaves()]
-        self._results = list(signature.result.leaves())
+        self.parameters = [leaf for shape in signature.parameters for leaf in shape.leaves()]
+        self.results = list(signature.result.leaves())
 
         imports = library.program_imports | {name: symbols.address_of(name) for name in image.imports}
         code = jit.link(image.objects, ["hlocc_main"], imports)
         constants = arrays.aligned_bytes(len(image.constants))
         constants[:] = np.frombuffer(image.constants, np.uint8)
-        leaves = _leaf_table(self._parameters, self._results, signature)
+        leaves = _leaf_table(self.parameters, self.results, signature)
         nest = _nesting(signature.result)
         scratch_offset = _round_up(image.arena_bytes, _SCRATCH_SPACING)
         scratch_stride = _round_up(image.scratch_bytes, _SCRATCH_SPACING)
         workspace_bytes = scratch_offset + scratch_stride * thread_count
-        needed_bytes = workspace_bytes + sum(shape.bytes for shape in self._results)
-        self._table = entry.Program(
+        needed_bytes = workspace_bytes + sum(shape.bytes for shape in self.results)
+        self.table = entry.Program(
             main=code["hlocc_main"],
             constants=arrays.address(constants),
             threads=thread_count,
             workspace_bytes=min(workspace_bytes, blocks.MAX_BYTES),
             scratch_offset=scratch_offset,
             scratch_stride=scratch_stride,
-            direct_count=-1 if any(shape.is_tuple for shape in signature.parameters) else len(self._parameters),
-            argument_count=len(self._parameters),
+            direct_count=-1 if any(shape.is_tuple for shape in signature.parameters) else len(self.parameters),
+            argument_count=len(self.parameters),
             arguments=ctypes.addressof(leaves),
-            result_count=len(self._results),
-            results=ctypes.addressof(leaves) + len(self._parameters) * ctypes.sizeof(entry.Leaf),
+            result_count=len(self.results),
+            results=ctypes.addressof(leaves) + len(self.parameters) * ctypes.sizeof(entry.Leaf),
             nest=nest and id(nest),
             fail=functools.partial(_fail, signature.name, image.imports, needed_bytes),
         )
-        pointees = (self._table, code, constants, leaves, nest)
-        self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self._table), None, pointees)
-        self._call_if_fit = library.builtin("hlocc_call", ctypes.addressof(self._table), lambda *_: None, pointees)
+        pointees = (self.table, code, constants, leaves, nest)
+        self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self.table), None, pointees)
+        self._call_if_fit = library.builtin("hlocc_call", ctypes.addressof(self.table), lambda *_: None, pointees)
 
     def function(self) -> Callable[..., Any]:
-        return self._library.builtin("hlocc_call", ctypes.addressof(self._table), self._convert_and_call)
+        return self._library.builtin("hlocc_call", ctypes.addressof(self.table), self._convert_and_call)
 
     def run_into(self, arguments: Sequence[Any], results: Sequence[Array], allocate: Callable[[int], Array]) -> None:
         leaves = self._leaves(arguments)
         given = [array.nbytes if array.flags.forc and array.flags.writeable else None for array in results]
-        if given != (expected := [shape.bytes for shape in self._results]):
+        if given != (expected := [shape.bytes for shape in self.results]):
             raise ArgumentError(f"the results must be dense, writeable arrays of {expected} bytes")
         for result, argument in self._signature.aliases.items():
             ctypes.memmove(arrays.address(results[result]), arrays.address(leaves[argument]), expected[result])
-        table = self._table
+        table = self.table
         arena = _allocated(allocate, self._arena_bytes)
         scratches = [_allocated(allocate, self._scratch_bytes) for _ in range(table.threads)]
         scratch_pointers = _pointers(scratches)
@@ -86,11 +86,11 @@ class Program:
 
     def _convert_and_call(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
         # NumPy scalars and JAX arrays are common, and need no more than a view.
-        views = arrays.views_of(arguments) if donate is None and self._table.direct_count > 0 else None
+        views = arrays.views_of(arguments) if donate is None and self.table.direct_count > 0 else None
         if views and (outcome := self._call_if_fit(*views)) is not None:
             return outcome
         leaves = self._leaves(arguments)
-        donated: list[Array | None] = [None] * len(self._results)
+        donated: list[Array | None] = [None] * len(self.results)
         if donate is not None:
             offered = self._leaf_numbers(donate)
             for result, argument in self._signature.aliases.items():
@@ -101,7 +101,7 @@ class Program:
 
     def _leaves(self, arguments: Sequence[Any]) -> list[Array]:
         checked = check_arguments(self._signature.parameter_names, self._signature.parameters, arguments)
-        return list(map(arrays.laid_out, checked, self._parameters))
+        return list(map(arrays.laid_out, checked, self.parameters))
 
     def _leaf_numbers(self, positions: Iterable[int]) -> set[int]:
         counts = (sum(1 for _ in shape.leaves()) for shape in self._signature.parameters)
@@ -115,7 +115,7 @@ class Program:
         array = leaves[argument]
         return (
             array.flags.writeable
-            and self._parameters[argument] == self._results[result]
+            and self.parameters[argument] == self.results[result]
             and not any(np.may_share_memory(array, other) for n, other in enumerate(leaves) if n != argument)
         )
 
@@ -149,7 +149,7 @@ def _nesting(shape: Shape) -> Callable[[tuple[Array, ...]], Any] | None:
 
 
 def _fail(name: str, imports: Sequence[str], needed_bytes: int, status: int) -> NoReturn:
-    if status:
+    if status != entry.OUT_OF_MEMORY:
         raise Error(f"{symbols.failure(imports, status)} in {name}")
     raise OutOfMemoryError(f"out of memory: the results and temporaries of {name} take {needed_bytes:,} bytes")
 

@@ -1,0 +1,168 @@
+"""Compiled programs as JAX holds them, and what it asks about them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import re
+from collections.abc import Sequence
+from ctypes import addressof, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.jax.pjrt import api, execute, handles
+from hlocc.jax.pjrt.client import devices_of, text_fields
+from hlocc.jax.pjrt.native import native
+from hlocc.jax.programs import JaxProgram
+from hlocc.options import Options
+
+_Code = api.arguments("Code", code=c_void_p, size=c_int64, format=c_char_p, format_size=c_int64)
+_TICKET = re.compile(rb"hlocc\.ticket\.(\d+)\.")
+
+_living: dict[int, Loaded] = api.forever({})
+_prepared: dict[int, tuple[JaxProgram, Placement]] = {}
+_tickets = itertools.count()
+
+
+class Placement:
+    """The devices that a program is for, and the kinds of memory that its arrays are in."""
+
+    def __init__(self, module: ir.Module, options: xla_client.CompileOptions) -> None:
+        self.replicas, self.partitions = options.num_replicas, options.num_partitions
+        if (count := self.replicas * self.partitions) > 1:
+            raise UnsupportedError(
+                f"this program is for {count} devices, and hlocc runs a program on one",
+                hint="use jax.vmap in place of pmap, shard_map or sharded arrays",
+            )
+        assignment = options.device_assignment
+        self.assignment = b"" if assignment is None else assignment.serialize()
+        self.device_ids = [int(number) for number in re.findall(r"[{ ](\d+)(?=[ }])", repr(assignment))] or [0]
+        main = main_function(module).attributes
+        self.parameter_kinds, self.output_kinds = (_memory_kinds(main, name) for name in ("arg_attrs", "res_attrs"))
+
+
+def main_function(module: ir.Module) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
+def _memory_kinds(attributes: Any, name: str) -> dict[int, str]:
+    leaves = enumerate(attributes[name] if name in attributes else ())  # noqa: SIM401 (it has no `get`)
+    return {n: leaf["mhlo.memory_kind"].value for n, leaf in leaves if "mhlo.memory_kind" in leaf}
+
+
+class Loaded:
+    """Owns all that an `Executable` structure points to."""
+
+    def __init__(self, program: JaxProgram, placement: Placement, client: int) -> None:
+        self.program, self.reply, self._arrays = program, b"", list[Any]()
+        parameters, outputs = program.runnable.parameters, program.runnable.results
+        parameter_kinds = [placement.parameter_kinds.get(n, "device") for n in range(len(parameters))]
+        output_kinds = [placement.output_kinds.get(n, "device") for n in range(len(outputs))]
+        devices, keep = devices_of(client), self._keep
+        logical_ids = itertools.product(range(placement.replicas), range(placement.partitions))
+        self.handle = handles.Executable(
+            references=1,
+            program=addressof(program.runnable.table),
+            **text_fields(name=program.name, fingerprint=program.key, assignment=placement.assignment),
+            code_bytes=program.code_bytes,
+            replicas=placement.replicas,
+            partitions=placement.partitions,
+            devices=keep(c_void_p, [devices[number] for number in placement.device_ids]),
+            logical_ids=keep(c_int32, [number for pair in logical_ids for number in pair]),
+            device_count=len(placement.device_ids),
+            parameter_count=len(parameters),
+            parameter_kinds=keep(c_char_p, [kind.encode() for kind in parameter_kinds]),
+            parameter_kind_sizes=keep(c_int64, [len(kind) for kind in parameter_kinds]),
+            output_count=len(outputs),
+            output_types=keep(c_int32, [handles.TYPE_CODES[shape.dtype] for shape in outputs]),
+            output_dims=keep(c_int64, [size for shape in outputs for size in shape.dims]),
+            output_ranks=keep(c_int64, [shape.rank for shape in outputs]),
+            output_kinds=keep(c_char_p, [kind.encode() for kind in output_kinds]),
+            output_kind_sizes=keep(c_int64, [len(kind) for kind in output_kinds]),
+            output_kind_ids=keep(c_int64, [handles.MEMORY_KINDS.index(kind) for kind in output_kinds]),
+        )
+
+    def _keep(self, element: Any, values: Sequence[Any]) -> int:
+        self._arrays.append(api.array(element, values))
+        return addressof(self._arrays[-1])
+
+
+def compile_and_load(
+    client: Any, module: ir.Module, devices: Any, options: xla_client.CompileOptions, callbacks: Sequence[Any]
+) -> Any:
+    """What JAX calls to compile. The work is done here, on its thread, where exceptions and Ctrl-C behave."""
+    placement, ticket = Placement(module, options), next(_tickets)
+    _prepared[ticket] = JaxProgram(module, callbacks, Options.resolve("cpu", {})), placement
+    try:
+        return client.compile_and_load(_stand_in(module, ticket), devices, options, list(callbacks))
+    finally:
+        del _prepared[ticket]
+
+
+def _stand_in(module: ir.Module, ticket: int) -> ir.Module:
+    """A module with the same signature and no content, since jaxlib takes long over passing a whole one."""
+    main = main_function(module)
+    with module.context, ir.Location.unknown():
+        stand_in = ir.Module.create()
+        stand_in.operation.attributes["sym_name"] = ir.StringAttr.get("stand_in")
+        attributes = {name: main.attributes[name] for name in main.attributes}
+        function = ir.Operation.create(
+            "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(stand_in.body)
+        )
+        with ir.InsertionPoint(function.regions[0].blocks.append(*main.type.inputs)):
+            call = stablehlo.CustomCallOp(main.type.results, [], f"hlocc.ticket.{ticket}.")
+            ir.Operation.create("func.return", operands=list(call.results))
+    return stand_in
+
+
+@api.entry("Client_Compile", client=c_void_p, code=c_void_p, options=c_void_p, options_size=c_int64, loaded=c_void_p)
+def _compile(args: Any) -> None:
+    _collect_dead()
+    given = _Code.from_address(args.code)
+    code = ctypes.string_at(given.code, given.size)
+    ticket = _TICKET.search(code)
+    if ticket and int(ticket[1]) in _prepared:
+        program, placement = _prepared[int(ticket[1])]
+    else:  # someone has called the client directly
+        options = xla_client.CompileOptions.ParseFromString(ctypes.string_at(args.options, args.options_size))
+        module = stablehlo.deserialize_portable_artifact(mlir.make_ir_context(), code)
+        placement, program = Placement(module, options), JaxProgram(module, (), Options.resolve("cpu", {}))
+    loaded = Loaded(program, placement, args.client)
+    args.loaded = addressof(loaded.handle)
+    _living[args.loaded] = loaded
+
+
+def _collect_dead() -> None:
+    address = native().take_dead_executables()
+    while address:
+        address = _living.pop(address).handle.next_dead
+
+
+@api.entry("explain_failure", execute.Failure)
+def _explain_failure(args: Any) -> None:
+    program = _living[args.executable].program
+    if args.status != execute.BAD_ARGUMENT:
+        program.fail(args.status)
+    shapes = program.runnable.parameters
+    if args.argument == len(shapes):
+        raise ArgumentError(f"{program.name} takes {len(shapes)} arrays, and was given more")
+    raise ArgumentError(
+        f"argument {args.argument} of {program.name} is missing, deleted or donated, or is not {shapes[args.argument]}"
+    )
+
+
+@api.entry("Executable_GetCompiledMemoryStats", executable=c_void_p, device=c_int64 * 5, host=c_int64 * 5, peak=c_int64)
+def _memory_stats(args: Any) -> None:
+    program = _living[args.executable].program
+    runnable = program.runnable
+    arguments, outputs = (sum(shape.bytes for shape in shapes) for shapes in (runnable.parameters, runnable.results))
+    aliased = sum(runnable.results[number].bytes for number in program.aliases)
+    temporaries = runnable.table.workspace_bytes
+    args.device[:] = program.code_bytes, arguments, outputs, aliased, temporaries
+    args.host[:] = [0] * 5
+    args.peak = arguments + outputs - aliased + temporaries

@@ -1,0 +1,26 @@
+"""What JAX imports at start-up. It does nothing, and loads nothing, unless `JAX_PLATFORMS` names hlocc."""
+
+from __future__ import annotations
+
+NAME = "hlocc"
+
+
+def initialize() -> None:
+    import jax
+    from jax._src import xla_bridge
+
+    if NAME not in (jax.config.jax_platforms or "").split(","):
+        return
+    try:
+        from hlocc.jax.version import check_version
+
+        check_version()
+        from hlocc.jax import backend
+
+        backend.register(NAME)
+    except Exception as error:
+        # JAX only logs what is raised here. What the back end's factory raises reaches the user.
+        def fail(error: Exception = error) -> None:
+            raise error
+
+        xla_bridge.register_backend_factory(NAME, fail, fail_quietly=False)
