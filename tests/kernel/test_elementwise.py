@@ -91,7 +91,7 @@ def check(build, arrays, cpu=None, nan_bits_count=False):
         if not nan_bits_count:
             is_wrong &= (got == got) | (expected == expected)
         at = np.flatnonzero(is_wrong)[:4]
-        assert not len(at), f"{name} of {[x[at] for x in arrays]} is {got[at]}, not {expected[at]}"
+        assert not len(at), f"{name} of {[x[at] if x.ndim else x for x in arrays]} is {got[at]}, not {expected[at]}"
 
 
 def exact_opcodes(dtype):
@@ -133,6 +133,18 @@ def test_constant_operands(dtype):
         return {(name, k): ops.elementwise(name, x, y) for name in names for k, y in enumerate(constants)}
 
     check(build, operands(dtype, 1))
+
+
+@pytest.mark.parametrize("dtype", [DTYPES["s4"], U32, S64, F32], ids=str)
+def test_one_operand_for_all_lanes(dtype):
+    names = [name for name in exact_opcodes(dtype) if OPCODES[name].arity[0] == 2]
+
+    def build(x, *scalars):
+        spread = [ops.broadcast(scalar, x.dims, ()) for scalar in scalars]
+        named = {(name, k): ops.elementwise(name, x, y) for name in names for k, y in enumerate(spread)}
+        return named | {name: ops.elementwise(name, spread[0], x) for name in names}
+
+    check(build, [*operands(dtype, 1), *(np.array(number).astype(dtype.numpy) for number in (3, -1))])
 
 
 @targets(REAL, [F16, F32, F64, U64])

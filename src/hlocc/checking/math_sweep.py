@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,29 +28,25 @@ _CHUNK = 1 << 18  # inputs that are screened in one call
 
 
 class Function(NamedTuple):
-    ulps: float  # the bound that hlocc promises for real numbers
-    exact: Callable[..., Any]  # takes the mpmath module, then the arguments
-
-
-def _in_mpmath(name: str) -> Callable[..., Any]:
-    return lambda mp, *arguments: getattr(mp, name)(*arguments)
+    name: str  # in jax.lax and, unless `exact` is given, in mpmath
+    ulps: float = 2  # the bound that hlocc promises for real numbers
+    exact: Callable[..., Any] | None = None  # takes the mpmath module, then the arguments
 
 
 FUNCTIONS = {
-    "exponential": Function(1, _in_mpmath("exp")),
-    "log": Function(1, _in_mpmath("log")),
-    "sine": Function(1, _in_mpmath("sin")),
-    "cosine": Function(1, _in_mpmath("cos")),
-    "exponential-minus-one": Function(2, _in_mpmath("expm1")),
-    "log-plus-one": Function(2, _in_mpmath("log1p")),
-    "logistic": Function(2, _in_mpmath("sigmoid")),
-    "sqrt": Function(0.5, _in_mpmath("sqrt")),
-    "rsqrt": Function(2, lambda mp, x: 1 / mp.sqrt(x)),
-    "cbrt": Function(2, lambda mp, x: -mp.cbrt(-x) if isinstance(x, float) and x < 0 else mp.cbrt(x)),
-    **{
-        name: Function(2, _in_mpmath(name))
-        for name in ("tan", "tanh", "erf", "sinh", "cosh", "asin", "acos", "asinh", "acosh", "atanh", "atan2", "power")
-    },
+    "exponential": Function("exp", 1),
+    "log": Function("log", 1),
+    "sine": Function("sin", 1),
+    "cosine": Function("cos", 1),
+    "exponential-minus-one": Function("expm1"),
+    "log-plus-one": Function("log1p"),
+    "logistic": Function("logistic", exact=lambda mp, x: mp.sigmoid(x)),
+    "sqrt": Function("sqrt", 0.5),
+    "rsqrt": Function("rsqrt", exact=lambda mp, x: 1 / mp.sqrt(x)),
+    "cbrt": Function("cbrt", exact=lambda mp, x: -mp.cbrt(-x) if isinstance(x, float) and x < 0 else mp.cbrt(x)),
+    "power": Function("pow", exact=lambda mp, x, y: mp.power(x, y)),
+    **{name: Function(name) for name in ("tan", "tanh", "erf", "sinh", "cosh")},
+    **{name: Function(name) for name in ("asin", "acos", "atan2", "asinh", "acosh", "atanh")},
 }
 COMPLEX_ULPS = 8
 TYPES = {dtype.name: dtype for dtype in (F32, F64, C64, C128)}
@@ -69,6 +66,18 @@ def bound(opcode: str, dtype: DType) -> float:
 def program(opcode: str, arguments: Sequence[Array]) -> Module:
     shapes = [Shape(type_of(x), x.shape) for x in arguments]
     return Module("sweep", ops.computation("main", shapes, lambda *xs: ops.elementwise(opcode, *xs)))
+
+
+def run_on_xla(opcode: str, arguments: Sequence[Array]) -> Array | None:
+    """What a JAX user gets, or None if JAX refuses the type. XLA:CPU needs JAX to expand some of these opcodes."""
+    try:
+        import jax
+    except ImportError:
+        raise UnsupportedError("running XLA needs JAX", hint="pip install 'hlocc[jax]'") from None
+    if opcode == "cbrt" and arguments[0].dtype.kind == "c":
+        return None
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(jax.jit(getattr(jax.lax, FUNCTIONS[opcode].name))(*arguments))
 
 
 # Inputs
@@ -179,9 +188,11 @@ class Reference:
         except ImportError:
             raise UnsupportedError("judging f64 and c128 needs mpmath", hint="pip install mpmath") from None
         excess = np.zeros_like(self.near)
+        name, _, formula = FUNCTIONS[opcode]
+        function = partial(formula, mpmath) if formula else getattr(mpmath, name)
         with mpmath.workprec(200):
             for k in np.flatnonzero(self._all_between(0, math.inf)):
-                exact = FUNCTIONS[opcode].exact(mpmath, *(x[k].item() for x in self.arguments))
+                exact = function(*(x[k].item() for x in self.arguments))
                 excess[k] = exact / self.near[k].item() - 1
         return excess
 
@@ -194,9 +205,9 @@ class Reference:
         with np.errstate(all="ignore"):
             size = np.maximum(abs(near.real), abs(near.imag))
             size = np.where(self.excess.real < 0, np.nextafter(size, 0), size)  # It may lie just below a power of two.
-            ulp = np.ldexp(1.0, np.frexp(np.maximum(size, info.smallest_normal))[1] - 1 - info.nmant)
-            ulps = abs((got - near) / ulp - near / ulp * self.excess)
-            epsilons = ulps / (abs(near) / ulp) / info.eps
+            binade = np.ldexp(0.5, np.frexp(np.maximum(size, info.smallest_normal))[1])
+            ulps = abs((got - near) / binade - near / binade * self.excess) / info.eps
+            epsilons = ulps / abs(near / binade)
             if got.dtype.kind == "c":
                 ulps[~self._all_between(float(info.smallest_normal), float(info.max))] = 0
             else:

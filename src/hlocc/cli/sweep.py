@@ -10,13 +10,10 @@ import numpy as np
 from hlocc import compiler
 from hlocc.checking import math_sweep
 from hlocc.checking.math_sweep import FUNCTIONS, TYPES, Reference
-from hlocc.checking.xla import XlaProgram
 from hlocc.cli import common
 from hlocc.errors import Error
 from hlocc.hlo.dtypes import F32, DType
-from hlocc.hlo.graph import Module
 
-_ONLY_REAL_IN_XLA = {"cbrt"}
 _SAMPLES = {"f32": 4_000_000, "f64": 100_000, "c64": 200_000, "c128": 10_000}  # mpmath is slow
 
 
@@ -64,13 +61,8 @@ def _report(opcode: str, dtype: DType, reference: Reference, against: str | None
     ours = reference.errors(compiler.compile(module, **flags)(*arguments))
     row = f"{opcode:<22}{dtype.name:<5}{bound:>6g}{ours.ulps:>9.3f}{ours.epsilons:>9.3f}"
     if against:
-        row += _xla_columns(module, reference)
+        got = math_sweep.run_on_xla(opcode, arguments)
+        theirs = ["-"] * 2 if got is None else [f"{e:.3g}" for e in reference.errors(got, only_moderate=True)[:2]]
+        row += "".join(column.rjust(10) for column in theirs)
     click.echo(f"{row}  {', '.join(map(str, ours.at))}")
     return bool(ours.ulps <= bound)
-
-
-def _xla_columns(module: Module, reference: Reference) -> str:
-    if module.entry.root.dtype.is_complex and module.entry.root.opcode in _ONLY_REAL_IN_XLA:
-        return f"{'-':>10}{'-':>10}"
-    theirs = reference.errors(np.asarray(XlaProgram(module)(*reference.arguments)), only_moderate=True)
-    return f"{theirs.ulps:>10.3g}{theirs.epsilons:>10.3g}"

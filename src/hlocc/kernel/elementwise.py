@@ -57,7 +57,7 @@ def _compute(b: Builder, opcode: str, dtype: DType, *operands: Value) -> Value:
     if not formats.is_narrow_float(dtype):
         return result
     if dtype is dtypes.BF16 and opcode in ("add", "subtract", "multiply", "divide"):
-        # A NaN from these is an operand's or the default one. It has no low bits, so it needs no care.
+        # A NaN from these is an operand's or, on x86 and Arm, a default one with no low bits. So it needs no care.
         return floats.from_bits(b, conversions.drop_low_bits(floats.to_bits(b, result), 16))
     if opcode in ("maximum", "minimum", "clamp", "negate", "abs") and formats.float_format(dtype).has_negative_zero:
         return result

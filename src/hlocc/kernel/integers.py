@@ -23,6 +23,9 @@ def shift(b: Builder, op: str, dtype: DType, x: Value, count: Value) -> Value:
     if op == "ashr":  # It fills with the top bit even for unsigned types.
         spare = x.type.bits - dtype.bits
         return b.binary(op, x << spare, b.select(in_range, count, dtype.bits - 1) + spare)
+    if count.type.lanes < x.type.lanes and count.number is None:  # A choice by a scalar would be a branch.
+        kept = b.resize(in_range, count.type, signed=True)
+        return b.binary(op, own_bits(x, dtype), count & (dtype.bits - 1)) & kept
     return b.select(in_range, b.binary(op, own_bits(x, dtype), count), 0)
 
 
