@@ -12,7 +12,8 @@ import numpy as np
 
 from hlocc.cpu.sort.keys import Word, key_words, packed
 from hlocc.cpu.sort.rows import Rows, batch_loops
-from hlocc.cpu.tile import Point, Tile
+from hlocc.cpu.tile import Tile
+from hlocc.fusion.tiles import Point
 from hlocc.hlo.attributes import Array
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.indices import lane_of
@@ -38,19 +39,19 @@ def _lanes(tile: Tile) -> tuple[int | None, int]:
 def emit_network_sort(tile: Tile, keys: Sequence[Key]) -> None:
     across, lanes = _lanes(tile)
     with tile.loops([p for p in batch_loops(tile) if p != across]) as outer:
-        for vector, width in _groups(tile, across, lanes):
-            _sort(Rows(tile, outer | vector, width), keys)
+        for vector in _groups(tile, across, lanes):
+            _sort(Rows(tile, outer | vector, lanes), keys)
 
 
-def _groups(tile: Tile, across: int | None, lanes: int) -> Iterator[tuple[Point, int]]:
-    """Where rows may be sorted twice, the last group overlaps the one before and needs no code of its own."""
-    if across is None or tile.is_in_place:
-        yield from tile.vectors(across, lanes)
+def _groups(tile: Tile, across: int | None, lanes: int) -> Iterator[Point]:
+    """No sort is in place, so the last group may overlap the one before and needs no code of its own."""
+    if across is None:
+        yield {}
         return
     start, size = tile.spans[across]
     with tile.indices.loop("group", 0, -(-size // lanes)) as group:
         first = start + (group * lanes).clamp(0, size - lanes)
-        yield {tile.stage.variables[across]: first + lane_of(lanes).expr}, lanes
+        yield {tile.stage.variables[across]: first + lane_of(lanes).expr}
 
 
 def _sort(rows: Rows, keys: Sequence[Key]) -> None:

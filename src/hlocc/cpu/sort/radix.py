@@ -14,7 +14,7 @@ from hlocc.cpu.sort.rows import Rows, batch_loops
 from hlocc.cpu.tile import Tile
 from hlocc.index.expr import Expr
 from hlocc.kernel import formats
-from hlocc.kernel.ir import I32, I64, Pointer, Type, Value
+from hlocc.kernel.ir import I1, I8, I32, I64, Pointer, Type, Value
 from hlocc.passes.sorting import Key
 
 LONG_ROW = 4096  # from here on, saving a pass is worth more counters
@@ -77,7 +77,7 @@ class _RadixSort:
             cargo = b.bitcast(cargo, cargo.type.as_integer)
         else:
             cargo = self.indices.value(position)
-            if self.tile.is_in_place or not self.is_shortlisted:
+            if not self.is_shortlisted:
                 row.copy(row.results.values(), start, position, lanes)
         cargo = b.resize(cargo, self.records.element, signed=False)
         if self.looks_up_words:
@@ -112,9 +112,8 @@ class _RadixSort:
 
     def _count_digits(self, word: Expr) -> None:
         b, current = self.b, self._current()
-        lanes = min(32, 1 << self.digit_bits)
-        with self.indices.loop("clear", 0, (self.digits << self.digit_bits) // lanes) as block:
-            b.store(self.indices.advance(self.counters, block * lanes), 0, b.constant(I32.with_lanes(lanes), 0))
+        size = b.constant(I64, 4 * self.digits << self.digit_bits)
+        b.call("llvm.memset.p0.i64", self.counters.address, b.constant(I8, 0), size, b.constant(I1, 0))
         with b.loop("count", 0, self.count) as k:
             record = b.load(current, k)
             if self.looks_up_words:

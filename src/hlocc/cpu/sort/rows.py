@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from hlocc.cpu.tile import Point, Tile, at_point
+from hlocc.cpu.tile import Tile
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.hlo.dtypes import S32, S64
 from hlocc.hlo.graph import Instruction
 from hlocc.index.expr import Expr, Index
@@ -45,7 +46,7 @@ class Rows:
         return self.tile.generator.element(operand, self._index(position))
 
     def copy(self, operands: Iterable[Instruction], start: Expr, position: Expr, lanes: int) -> None:
-        """Keep elements for `fetch`, which then neither computes them again nor minds if they are overwritten."""
+        """Keep elements for `fetch`, which otherwise computes each one that it is asked for."""
         for operand in dict.fromkeys(operands):
             if not self.is_position(operand):
                 copy = self.tile.scratch(formats.memory_type(operand.dtype), self.length * self.width)
