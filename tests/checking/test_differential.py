@@ -103,8 +103,9 @@ def test_a_child_outlives_errors_crashes_and_hangs():
         with pytest.raises(ChildError, match="exit status 3"):
             child.call(os._exit, 3)
         assert child.call(os.getpid) != first
-    with Child(timeout=0.2) as child, pytest.raises(ChildError, match="hang"):
-        child.call(time.sleep, 60)
+    for endless in [(time.sleep, 60), (sum, range(10**12))]:
+        with Child(timeout=0.2) as child, pytest.raises(ChildError, match="hang"):
+            child.call(*endless)
 
 
 @pytest.mark.parametrize(("at_end", "inside", "outside"), [(True, 99, 100), (False, 0, -1)])

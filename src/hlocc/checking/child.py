@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 Result = TypeVar("Result")
 
 _CALLS_PER_PROCESS = 1000  # Compilers hold on to some memory for each program.
+_PATIENCE = 5
 
 
 class ChildError(Exception):
@@ -25,7 +26,11 @@ class ChildError(Exception):
 
 
 class Child:
-    """The process starts at the first call, and again after it dies."""
+    """The process starts at the first call, and again after it dies.
+
+    A call hangs if it uses `timeout` seconds of processor time, which a busy machine does not bring closer, or if it
+    takes several times that long on the clock.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -46,13 +51,15 @@ class Child:
         process, connection = self._running or self._start()
         try:
             connection.send((function, arguments))
-            if not connection.poll(self._timeout):
+            if not connection.poll(self._timeout * _PATIENCE):
                 self._stop()
-                raise ChildError("hang", f"no result after {self._timeout:g} seconds")
+                raise ChildError("hang", f"no result after {self._timeout * _PATIENCE:g} seconds")
             reply: Result | ChildError = connection.recv()
         except (EOFError, ConnectionError):
             status = process.wait()
             self._stop()
+            if status == -signal.SIGPROF:
+                raise ChildError("hang", f"no result after {self._timeout:g} seconds of processor time") from None
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise ChildError(f"crash ({cause})", f"the process ended with {cause}") from None
         if isinstance(reply, ChildError):
@@ -62,7 +69,7 @@ class Child:
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
         with theirs:
-            program = f"from {__name__} import serve; serve({theirs.fileno()})"
+            program = f"from {__name__} import serve; serve({theirs.fileno()}, {self._timeout})"
             process = subprocess.Popen([sys.executable, "-c", program], pass_fds=[theirs.fileno()])
         self._running = process, ours
         return self._running
@@ -76,7 +83,7 @@ class Child:
             connection.close()
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, timeout: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
     connection = Connection(descriptor)
     while True:
@@ -84,9 +91,11 @@ def serve(descriptor: int) -> None:
             function, arguments = connection.recv()
         except EOFError:
             return
+        signal.setitimer(signal.ITIMER_PROF, timeout)  # Its signal ends the process, even in native code.
         try:
             reply = function(*arguments)
         except Exception as error:
             kind = f"{type(error).__name__} in {traceback.extract_tb(error.__traceback__)[-1].name}"
             reply = ChildError(kind, traceback.format_exc())
+        signal.setitimer(signal.ITIMER_PROF, 0)
         connection.send(reply)

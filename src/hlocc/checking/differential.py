@@ -78,7 +78,7 @@ def run(
     types: Collection[str] = (),
     xla_share: float = 0.0,
     shrink_seconds: float = 30,
-    timeout: float = 60,
+    timeout: float = 30,
 ) -> Iterator[Outcome]:
     """Test the programs of `seed`, `seed + 1` and so on, until the count or the time is used up."""
     if xla_share:

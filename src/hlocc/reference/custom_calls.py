@@ -68,6 +68,7 @@ def _in_memory(shape: Shape) -> Array:
     "MoveToDevice",
     "MoveToHost",
     "annotate_device_placement",
+    "dce_sink",
     "xla.sdy.FuncResultSharding",
     "xla.sdy.GlobalToLocalShape",
     "xla.sdy.LocalToGlobalShape",

@@ -1,4 +1,4 @@
-"""Bounded dynamic shapes. A value is an array of its true size; what lies between that and the bound reads as zero."""
+"""Bounded dynamic shapes. A value is an array of its true size. What lies past that reads as zero."""
 
 from __future__ import annotations
 
@@ -10,14 +10,7 @@ from hlocc.hlo.attributes import Array
 from hlocc.hlo.graph import Instruction
 from hlocc.reference.custom_calls import custom_call
 from hlocc.reference.evaluator import meaning
-from hlocc.reference.values import Value
-
-
-def _resized(x: Array, dims: Sequence[int]) -> Array:
-    result = np.zeros(dims, x.dtype)
-    common = tuple(slice(min(sizes)) for sizes in zip(x.shape, dims, strict=True))
-    result[common] = x[common]
-    return result
+from hlocc.reference.values import Value, resized
 
 
 def _within_bounds(op: Instruction, sizes: Sequence[Array | int]) -> list[int]:
@@ -31,20 +24,20 @@ def get_dimension_size(op: Instruction, x: Array) -> Array:
 
 @meaning("set-dimension-size")
 def set_dimension_size(op: Instruction, x: Array, size: Array) -> Array:
-    return _resized(x, _within_bounds(op, [size if d in op["dimensions"] else n for d, n in enumerate(x.shape)]))
+    return resized(x, _within_bounds(op, [size if d in op["dimensions"] else n for d, n in enumerate(x.shape)]))
 
 
 @meaning("dynamic-reshape")
 def dynamic_reshape(op: Instruction, x: Array, *sizes: Array) -> Array:
     dims = _within_bounds(op, sizes)
-    return _resized(x.ravel(), [int(np.prod(dims))]).reshape(dims)
+    return resized(x.ravel(), [int(np.prod(dims))]).reshape(dims)
 
 
 @custom_call("PadToStatic")
 def pad_to_static(op: Instruction, x: Array) -> Value:
-    return (_resized(x, op.shape.elements[0].dims), *(np.array(size, np.int32) for size in x.shape))
+    return (resized(x, op.shape.elements[0].dims), *(np.array(size, np.int32) for size in x.shape))
 
 
 @custom_call("SliceToDynamic")
 def slice_to_dynamic(op: Instruction, x: Array, *sizes: Array) -> Array:
-    return _resized(x, _within_bounds(op, sizes))
+    return resized(x, _within_bounds(op, sizes))

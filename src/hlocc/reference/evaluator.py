@@ -12,7 +12,7 @@ from hlocc.errors import UnsupportedError
 from hlocc.hlo.arguments import check_arguments
 from hlocc.hlo.attributes import Array
 from hlocc.hlo.graph import Computation, Instruction, Module
-from hlocc.reference.values import Value, leaves, nest
+from hlocc.reference.values import Value, leaves, nest, resized
 
 # A meaning takes an instruction and its operands' values. It never writes to them, and may return views of them.
 Meaning = Callable[..., Value]
@@ -35,13 +35,17 @@ def meaning(*opcodes: str, pointwise: bool = False) -> Callable[[MeaningT], Mean
 
 
 def evaluate_module(module: Module, arguments: Sequence[Any]) -> Value:
-    """Run a verified module. The result is fresh row-major arrays, nested as the root is."""
+    """Run a verified module. The result is fresh row-major arrays, nested as the root is.
+
+    Where a dimension is dynamic, an argument fills its bound, and a result is padded to it with zeros.
+    """
     entry = module.entry
     shapes = [parameter.shape for parameter in entry.parameters]
     arrays = iter(check_arguments([parameter.name for parameter in entry.parameters], shapes, arguments))
     with np.errstate(all="ignore"):
         result = evaluate_computation(entry, [nest(shape, arrays) for shape in shapes])
-    return nest(entry.root.shape, (np.array(leaf, order="C") for leaf in leaves(result)))
+    shape = entry.root.shape
+    return nest(shape, (resized(x, leaf.dims) for x, leaf in zip(leaves(result), shape.leaves(), strict=True)))
 
 
 def evaluate_instruction(instruction: Instruction, operand_values: Sequence[Value]) -> Value:

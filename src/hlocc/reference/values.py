@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,3 +28,11 @@ def nest(shape: Shape, arrays: Iterable[Array]) -> Value:
 
 def zeros(shape: Shape) -> Value:
     return nest(shape, (np.zeros(leaf.dims, leaf.dtype.numpy) for leaf in shape.leaves()))
+
+
+def resized(x: Array, dims: Sequence[int]) -> Array:
+    """A row-major copy, cut down or padded with zeros to `dims`."""
+    result = np.zeros(dims, x.dtype)
+    common = tuple(slice(min(sizes)) for sizes in zip(x.shape, dims, strict=True))
+    result[common] = x[common]
+    return result

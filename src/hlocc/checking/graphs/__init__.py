@@ -14,7 +14,6 @@ from hlocc.checking.graphs.scope import MAKERS, Scope
 from hlocc.checking.graphs.themes import TYPES, random_theme
 from hlocc.errors import OptionError
 from hlocc.hlo import ops
-from hlocc.hlo.dtypes import DTYPES
 from hlocc.hlo.graph import Computation, Module
 
 OPCODES = sorted({opcode for maker in MAKERS for opcode in maker.opcodes})

@@ -95,7 +95,7 @@ class Walk:
                 return self._branch(op, operands[0], operands[1:])
             case opcode if opcode in _IDENTITIES:
                 return operands[0] if len(operands) == 1 else operands
-        if op.opcode in _MOVED or op.opcode == "select" or (op.opcode == "constant" and self._liberties.is_strict):
+        if op.opcode in _MOVED or op.opcode in ("constant", "select"):
             value = evaluate(op, [x.value for x in operands])
             return Estimate(value, _moved_slack(op, operands, value))
         if self._liberties.flushes_subnormals:
