@@ -28,7 +28,7 @@ _X86_LEVELS = {
 
 
 @cache
-def _runnable_cpus() -> list[str]:
+def runnable_cpus() -> list[str]:
     features = llvm.get_host_cpu_features()
     return [cpu for cpu, needed in _X86_LEVELS.items() if all(map(features.get, needed))]
 
@@ -37,7 +37,7 @@ def random_options(random: Random) -> dict[str, object]:
     options: dict[str, object] = {"threads": random.choice([1, 2, 5])}
     if random.random() < 0.15:
         options["schedule"] = "plain"
-    if cpu := random.choice([None, *_runnable_cpus()]):
+    if cpu := random.choice([None, *runnable_cpus()]):
         options["cpu"] = cpu
     return options
 

@@ -21,6 +21,7 @@ from hlocc.memory.arena import aligned
 from hlocc.memory.assignment import Assignment, Buffer, Home, Move
 
 INLINED_CYCLES = 3_000  # in a loop, a kernel this brief is inlined so that small state can stay in registers
+CALL_CYCLES = 20  # anywhere else, only one that is less code than a call of it
 INLINED_SIZE = 4_000  # of the driver, beyond which nothing more is inlined
 POLL_CYCLES = 2_000_000
 COPY_TASK_BYTES = 1 << 17
@@ -59,6 +60,9 @@ class Driver:
         self.b.finish(self.b.constant(I32, 0))
         yield self.b.function
 
+    def after(self, work: Step | Move, *functions: Function | None) -> None:
+        """Called straight after the code of each kernel, custom call and copy, for the drivers of reports."""
+
     def _address(self, buffer: Buffer) -> Value:
         buffer = buffer.final()
         if buffer in self._addresses:
@@ -85,9 +89,10 @@ class Driver:
             elif step.instruction.opcode == "conditional":
                 yield from self._conditional(step, inputs[0])
             else:
-                for result, operand in step.instruction["aliased_leaves"]:
+                for result, operand in step.aliases.items():
                     inputs[operand] = outputs[result]
                 yield from self._custom_call(step.instruction, [self._address(x) for x in (*inputs, *outputs)])
+                self.after(step)
         yield from self._copy(frame.copies_after)
 
     # Kernels
@@ -96,7 +101,8 @@ class Driver:
         b, finals = self.b, [buffer.final() for buffer in buffers]
         inputs = set(finals[: len(kernel.inputs)])
         known = Buffers(_aliasing(finals), any(buffer in inputs for buffer in finals[len(kernel.inputs) :]))
-        is_inlined = self._loop_depth > 0 and kernel.work < INLINED_CYCLES and b.function.size < INLINED_SIZE
+        is_brief = kernel.work < (INLINED_CYCLES if self._loop_depth else CALL_CYCLES)
+        is_inlined = is_brief and b.function.size < INLINED_SIZE
         key = identity(kernel), known, is_inlined
         if key not in self._compiled:
             name = f"kernel.{len(self._compiled)}"
@@ -114,6 +120,7 @@ class Driver:
             b.call(function if is_inlined else function.name, *addresses, self._scratch)
         if finish:
             b.call(finish.name, *addresses, self._scratch)
+        self.after(kernel, function, finish)
 
     def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
         b, problem = self.b, problem_of(call)
@@ -156,6 +163,7 @@ class Driver:
                 self._share(self._copiers[size], addresses, tasks)
             elif size:
                 _copy_bytes(self.b, *addresses, self.b.constant(I64, size))
+            self.after(Move(source, target))
 
     # Control flow
 

@@ -41,7 +41,10 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     width, body = tile.width, cost.operations(stage)
     candidates = [axis for axis in reversed(space.axes) if not (axis.is_reduced and stage.whole)]
     vector = min([*candidates, None], key=lambda axis: _cost(space, axis, width, body))
-    if space.points <= TINY and body < 20 * len(stage.roots):
+    # A few elements are quicker as scalars, which need no fold and never wait for narrower stores to drain.
+    if space.points <= (2 * TINY if space.terms == space.points and body <= 4 else TINY) and body < 20 * len(
+        stage.roots
+    ):
         vector = None
     if _unroll_if_small(space, vector, width, body):
         _cut(tile, space, vector)

@@ -41,6 +41,8 @@ def least_tile(stage: Stage, position: int) -> int:
     """The shortest tile along one of a stage's loops that keeps the stage efficient."""
     if stage.kind is Kind.CONTRACTION:
         return _least_contraction_tile(stage, position)
+    if stage.kind is Kind.SORT and max((stage.dims[p] for p in stage.whole), default=1) <= MIN_RUN:
+        return 16  # short rows are sorted side by side, one in each lane
     inner = math.prod(stage.dims[position + 1 :])
     variable = loop_variable(position, stage.dims[position])
     accesses = [*stage.loads, *stage.stores()]

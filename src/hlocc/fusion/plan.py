@@ -24,6 +24,11 @@ class Control:
     outputs: list[Instruction]
     plans: list[Plan]  # a while's condition and body, or the branches
 
+    @property
+    def aliases(self) -> dict[int, int]:
+        """The input that each output of a custom call starts as, where there is one, by number."""
+        return {alias.output[0]: alias.parameter for alias in self.instruction["output_to_operand_aliasing"]}
+
 
 Step = Kernel | Control
 

@@ -198,7 +198,7 @@ class _Assigner:
         elif step.instruction.opcode == "conditional":
             self._conditional(number, step)
         else:
-            aliases = dict(step.instruction["aliased_leaves"])
+            aliases = step.aliases
             for k, output in enumerate(step.outputs):
                 if k in aliases:
                     old = step.inputs[aliases[k]]

@@ -143,6 +143,14 @@ def shift_right_arithmetic(op: Instruction, x: Array, count: Array) -> Array:
     return from_bits(((to_bits(x) ^ fill) >> to_bits(count)) ^ fill, op.dtype)
 
 
+@meaning("mulhi", pointwise=True)
+def multiply_high(op: Instruction, x: Array, y: Array) -> Array:
+    """The upper half of the exact product."""
+    wide = np.int64 if op.dtype.is_signed else np.uint64
+    product = x.astype(wide).astype(object) * y.astype(wide).astype(object)
+    return np.asarray(product >> op.dtype.bits, wide).astype(op.dtype.numpy)
+
+
 def _top_bit_everywhere(bits: Array, dtype: DType) -> Array:
     return np.asarray((bits >> dtype.bits - 1) * ((1 << dtype.bits) - 1))
 

@@ -33,6 +33,11 @@ def views_of(values: Iterable[Any]) -> list[Array] | None:
         return None
 
 
+def is_dense(array: Array) -> bool:
+    """Whether the elements lie side by side, in any order of dimensions."""
+    return bool(array.transpose(np.argsort(array.strides)[::-1]).flags.c_contiguous)
+
+
 def laid_out(array: Array, shape: Shape) -> Array:
     """`array` if it is dense, aligned and in the order of the shape's layout, or else a copy that is."""
     flags = (array.transpose(major_to_minor(shape)) if shape.layout else array).flags

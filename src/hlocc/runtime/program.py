@@ -65,12 +65,16 @@ class Program:
         self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self.table), None, pointees)
         self._call_if_fit = library.builtin("hlocc_call", ctypes.addressof(self.table), lambda *_: None, pointees)
 
+    @property
+    def temporary_bytes(self) -> tuple[int, int]:
+        return self._arena_bytes, self._scratch_bytes
+
     def function(self) -> Callable[..., Any]:
         return self._library.builtin("hlocc_call", ctypes.addressof(self.table), self._convert_and_call)
 
     def run_into(self, arguments: Sequence[Any], results: Sequence[Array], allocate: Callable[[int], Array]) -> None:
         leaves = self._leaves(arguments)
-        given = [array.nbytes if array.flags.forc and array.flags.writeable else None for array in results]
+        given = [array.nbytes if arrays.is_dense(array) and array.flags.writeable else None for array in results]
         if given != (expected := [shape.bytes for shape in self.results]):
             raise ArgumentError(f"the results must be dense, writeable arrays of {expected} bytes")
         for result, argument in self._signature.aliases.items():

@@ -65,10 +65,16 @@ def _compare(op: Instruction) -> Shape:
 def _select(op: Instruction) -> Shape:
     condition = op.operands[0]
     shape = _common_shape(op, op.operands[1:])
-    if condition.dtype is not PRED or condition.dims != shape.dims:
+    if condition.dtype is not PRED or condition.dims not in (shape.dims, ()):
         message = f"the condition of select must be {Shape(PRED, shape.dims)}, not {condition.shape}"
         raise fault(op, message, condition, _NO_BROADCAST if condition.dtype is PRED else None)
     return shape
+
+
+@rule("clamp")
+def _clamp(op: Instruction) -> Shape:
+    low, x, high = op.operands
+    return _common_shape(op, [x, *(bound for bound in (low, high) if bound.dims or bound.dtype is not x.dtype)])
 
 
 @rule("reduce-precision")

@@ -1,0 +1,100 @@
+"""Each schedule at sizes that are tiled, threaded and ragged, for each width of vector that the host can run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from programs import check, normal, text_of
+from programs import whole_numbers as numbers
+
+import hlocc
+from hlocc.checking.engines import runnable_cpus
+
+NHWC = ("NHWC", "HWIO", "NHWC")
+
+
+def indices(high, *shape):
+    return np.random.default_rng(1).integers(-2, high + 2, shape, dtype=np.int32)
+
+
+def convolution_and_gradients(strides, labels=NHWC, groups=1):
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, strides, "SAME", dimension_numbers=labels, feature_group_count=groups)
+
+    def function(x, w):
+        y, pull_back = jax.vjp(convolve, x, w)
+        return y, pull_back(jnp.sign(y))
+
+    return function
+
+
+def pool_gradient(window, strides):
+    return jax.grad(lambda x: (lax.reduce_window(x, -jnp.inf, lax.max, window, strides, "SAME") ** 2).sum())
+
+
+CASES = {
+    "elementwise with a short last tile": (lambda x: x * x + 1, numbers(200_003)),
+    "transposed operand": (lambda x, y: x.T + y, numbers(531, 290), numbers(290, 531)),
+    "three columns": (lambda a, b: jnp.cross(a, b), numbers(30_001, 3), numbers(30_001, 3, seed=1)),
+    "long concatenation": (lambda x: jnp.concatenate([x[5:] * 2, x[:77], -x]), numbers(150_001)),
+    "pad and stencil": (lambda x: jnp.pad(x, 1)[2:, :-2] - jnp.roll(x, 3, 1), numbers(401, 403)),
+    "row sums": (lambda x: x.sum(1), numbers(301, 1027)),
+    "one long sum": (lambda x: (x.sum(), x.max()), numbers(1_000_003)),
+    "column sums": (lambda x: (x.sum(0), x.min(0)), numbers(3001, 203)),
+    "leading sum of a wide array": (lambda x: x.sum(0), numbers(70, 40_001)),
+    "argmax": (lambda x: (x.argmax(1), x.argmin(0)), numbers(300, 701, reach=99)),
+    "matmul with ragged edges": (jnp.matmul, numbers(197, 701), numbers(701, 213)),
+    "transposed matmuls": (lambda a, b: (a.T @ b, b @ b.T), numbers(300, 130), numbers(300, 170)),
+    "deep narrow matmul": (lambda a, b: a.T @ b, numbers(20_000, 27), numbers(20_000, 19)),
+    "matrix and vectors": (lambda a, x, y: (a @ x, y @ a), numbers(701, 523), numbers(523), numbers(701)),
+    "batched small matmul": (jnp.matmul, numbers(3000, 7, 9), numbers(3000, 9, 5)),
+    "integer matmul": (jnp.matmul, numbers(100, 90, dtype=np.int32), numbers(90, 70, dtype=np.int32)),
+    "narrow matmul": (
+        lambda a, b: jnp.matmul(a, b, preferred_element_type=np.int32),
+        numbers(100, 301, dtype=np.int8, reach=127),
+        numbers(301, 70, dtype=np.int8, reach=127),
+    ),
+    "convolution": (convolution_and_gradients((1, 1)), numbers(3, 17, 19, 20), numbers(3, 3, 20, 37)),
+    "strided convolution": (convolution_and_gradients((2, 3)), numbers(3, 21, 19, 20), numbers(5, 2, 20, 24)),
+    "channels first": (
+        convolution_and_gradients((1, 1), ("NCHW", "OIHW", "NCHW")),
+        numbers(2, 9, 21, 23),
+        numbers(17, 9, 3, 3),
+    ),
+    "depthwise": (convolution_and_gradients((2, 2), groups=24), numbers(2, 31, 30, 24), numbers(3, 3, 1, 24)),
+    "grouped": (convolution_and_gradients((1, 1), groups=2), numbers(2, 15, 14, 24), numbers(3, 3, 12, 64)),
+    "pooling gradient": (pool_gradient((1, 3, 3, 1), (1, 2, 2, 1)), numbers(6, 33, 31, 19, reach=99)),
+    "wide pooling gradient": (pool_gradient((1, 4, 5), (1, 3, 2)), numbers(5, 33, 31, reach=99)),
+    "scans": (lambda x: (x.cumsum(1), x.cumsum(0), lax.cummax(x, 1, reverse=True)), numbers(130, 2051)),
+    "gathers": (lambda x, i: (x[i], x[:, i[:99] % 50]), numbers(900, 50), indices(900, 5000)),
+    "scatter shared by tasks": (
+        lambda x, i: jax.ops.segment_sum(jnp.clip(x[i] * x[i[::-1]] - 1, -3, 3) % 3, i, 900),
+        numbers(900, 67),
+        indices(900, 5001),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("cpu", runnable_cpus() or [None])
+def test_agrees_with_the_evaluator(name, cpu):
+    check(*CASES[name], cpu=cpu, threads=3)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    def function(x, rows):
+        return x.sum(), x.sum(0), x.T @ x[:, :9], x.cumsum(1), jax.ops.segment_sum(jnp.tanh(x), rows, 50)
+
+    arguments = normal(9000, 100), indices(50, 9000)
+    text = text_of(function, *arguments)
+    first, *others = (hlocc.compile(text, cache=False, threads=threads)(*arguments) for threads in (1, 2, 7))
+    for results in others:
+        assert [x.tobytes() for x in results] == [x.tobytes() for x in first]
+
+
+@pytest.mark.parametrize("shape", [(1 << 24,), (3, 1 << 22), (1 << 20, 8)])
+def test_long_sums_stay_accurate(shape):
+    x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
+    total = hlocc.compile(text_of(lambda x: x.sum(axis), x), cache=False)(x)
+    np.testing.assert_allclose(total, float(np.float32(0.1)) * max(shape), rtol=1e-6)

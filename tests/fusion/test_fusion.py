@@ -1,0 +1,110 @@
+"""What shares a kernel, and how the code grows."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from programs import check, compilation, kernels, normal, text_of, whole_numbers
+
+import hlocc
+from hlocc.checking.agreement import disagreement
+
+
+def layer_norm(x, gain):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * gain
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(jnp.einsum("hqd,hkd->hqk", q, k) / 8) @ v
+
+
+ONE_PASS = {
+    "softmax": (jax.nn.softmax, [normal(700, 1000)]),
+    "layer norm gradient": (
+        lambda x, g, up: jax.vjp(layer_norm, x, g)[1](up),
+        [normal(999, 768), normal(768), normal(999, 768)],
+    ),
+    "row and column sums": (lambda x: (x.sum(0), x.sum(1)), [normal(1200, 500)]),
+}
+
+
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_one_kernel_reads_each_input_once(name):
+    function, arguments = ONE_PASS[name]
+    compiled = compilation(text_of(function, *arguments))
+    assert len(kernels(compiled.plan)) == 1
+    assert compiled.hlo.count(" fusion(") == 1
+    check(function, *arguments, exact=False)
+
+
+def test_attention_keeps_its_scores_out_of_memory():
+    arguments = [normal(4, 512, 32, seed=seed) for seed in range(3)]
+    assert compilation(text_of(attention, *arguments)).buffers.arena_bytes < 512 * 512 * 4
+    check(attention, *arguments, exact=False)
+
+
+def chain(steps):
+    def function(x):
+        for _ in range(steps):
+            x = jnp.maximum(x[1:], x[:-1]) - 1
+        return x
+
+    return function
+
+
+def test_code_grows_linearly_when_each_step_reads_two_places():
+    x = whole_numbers(5000)
+    short, long = (compilation(text_of(chain(steps), x)).llvm_ir.count("\n") for steps in (40, 80))
+    assert 1.7 < long / short < 2.3
+    check(chain(40), x)
+
+
+def test_repeated_layers_compile_once():
+    def layers(count):
+        def function(x, weights):
+            for w in weights:
+                x = jnp.tanh(x.T @ w)
+            return x
+
+        text = text_of(function, normal(256, 256), [normal(256, 256)] * count)
+        return len(re.findall(r"^define", compilation(text).llvm_ir, re.M))
+
+    assert layers(12) == layers(6)
+
+
+def test_the_listing_of_kernels_is_a_program_that_gives_the_same_results():
+    def function(x, w):
+        return lax.scan(lambda h, row: (jnp.tanh(h @ w + row), jax.nn.softmax(h)), x[0], x)
+
+    arguments = normal(5, 24, 64), normal(64, 64) / 8
+    text = text_of(function, *arguments)
+    listing = compilation(text).hlo
+    expected = hlocc.evaluate(text, *arguments)
+    assert disagreement(hlocc.evaluate(listing, *arguments), expected) is None
+    assert disagreement(hlocc.compile(listing, cache=False)(*arguments), expected) is None
+
+
+def test_a_fusion_in_the_input_may_hold_constants_and_nested_tuples():
+    text = """
+    body {
+      p = (f32[5], (f32[5], s32[])) parameter(0)
+      a = f32[5] get-tuple-element(p), index=0
+      inner = (f32[5], s32[]) get-tuple-element(p), index=1
+      b = f32[5] get-tuple-element(inner), index=0
+      c = f32[5] constant({1, 2, 3, 4, 5})
+      product = f32[5] multiply(a, c)
+      sum = f32[5] add(product, b)
+      n = s32[] get-tuple-element(inner), index=1
+      ROOT out = (f32[5], f32[5], s32[]) tuple(sum, product, n)
+    }
+    ENTRY main {
+      p = (f32[5], (f32[5], s32[])) parameter(0)
+      ROOT f = (f32[5], f32[5], s32[]) fusion(p), kind=kLoop, calls=body
+    }"""
+    twos = np.full(5, 2, np.float32)
+    total, product, n = hlocc.compile(text, cache=False)((twos, (twos, np.int32(7))))
+    assert (total.tolist(), product.tolist(), n) == ([4, 6, 8, 10, 12], [2, 4, 6, 8, 10], 7)

@@ -1,0 +1,85 @@
+"""Rewrites happen where they should, and never change a result."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from programs import check, compilation, kernels, normal, plans, text_of, whole_numbers
+
+import hlocc
+
+AWKWARD = np.float32([0.0, -0.0, 1.5, -np.inf, np.inf, np.nan, 1e-45])
+
+
+def opcodes(function, *arguments):
+    plan = compilation(text_of(function, *arguments)).plan
+    return [instruction.opcode for each in plans(plan) for instruction in each.computation.instructions]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_dropped"),
+    [
+        (lambda x: x + np.float32(-0.0), True),
+        (lambda x: x + 0.0, False),
+        (lambda x: x - 0.0, True),
+        (lambda x: x * 1.0, True),
+        (lambda x: x * 0.0, False),
+        (lambda x: x - x, False),
+        (lambda x: x / x, False),
+        (lambda x: jnp.maximum(x, -np.inf), True),
+        (lambda x: -jnp.negative(x), True),
+    ],
+)
+def test_only_true_identities_are_dropped(function, is_dropped):
+    assert (opcodes(function, AWKWARD) == ["parameter", "tuple"]) == is_dropped
+    with np.errstate(all="ignore"):
+        text = text_of(function, AWKWARD)
+        got, expected = hlocc.compile(text, cache=False)(AWKWARD), hlocc.evaluate(text, AWKWARD)
+    np.testing.assert_array_equal(got, expected)
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_equal_work_is_done_once_and_dead_work_never():
+    found = opcodes(lambda x: (jnp.sin(x).sum() + jnp.sin(x).sum(), jnp.cos(x))[0], normal(99))
+    assert (found.count("sine"), found.count("reduce"), found.count("cosine")) == (1, 1, 0)
+
+
+def test_small_constants_fold():
+    assert "exponential" not in opcodes(lambda x: x * jnp.exp(jnp.arange(5.0))[::-1], normal(5))
+
+
+def test_an_initial_value_counts_once():
+    check(lambda x, start: lax.reduce(x, start, lax.add, (1,)), whole_numbers(3, 100_000), np.float32(7))
+
+
+def test_argmax_picks_the_first_nan_and_the_first_tie():
+    x = np.zeros((3, 100), np.float32)
+    x[0, [40, 17, 90]], x[1, [33, 64]], x[2] = np.nan, 5, -np.inf
+    assert hlocc.compile(text_of(lambda x: x.argmax(1), x), cache=False)(x).tolist() == [17, 33, 0]
+
+
+def test_invariant_work_and_packing_leave_the_loop():
+    def function(w, x, n):
+        return lax.fori_loop(0, n, lambda _, x: jnp.tanh(x @ jnp.sin(w).T), x)
+
+    arguments = normal(96, 96) / 10, normal(12, 96), np.int32(3)
+    plan = compilation(text_of(function, *arguments)).plan
+    (body,) = (step.plans[1] for step in plan.steps if getattr(step, "plans", None))
+    assert not {"sine", "copy"} & {instruction.opcode for instruction in body.computation.instructions}
+    check(function, *arguments, exact=False)
+
+
+def test_a_short_elementwise_loop_becomes_one_kernel():
+    def function(x):
+        return lax.fori_loop(0, 5, lambda i, x: x * 3 + i, x)
+
+    x = whole_numbers(5000, dtype=np.int32)
+    assert len(kernels(compilation(text_of(function, x)).plan)) == 1
+    check(function, x)
+
+
+def test_unused_loop_state_is_dropped():
+    def function(x, n):
+        return lax.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, jnp.sin(s[1]), s[2] + 1), (0, x, x))[2]
+
+    assert "sine" not in opcodes(function, normal(9), np.int32(3))
