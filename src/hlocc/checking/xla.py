@@ -44,6 +44,10 @@ class XlaProgram:
     def __call__(self, *arguments: Value) -> Value:
         return nest(self._result_shape, [np.array(result) for result in self.execute(self.put(arguments))])
 
+    @property
+    def temporary_bytes(self) -> int:
+        return int(self._program.get_compiled_memory_stats().temp_size_in_bytes)
+
     def put(self, arguments: Sequence[Value]) -> list[Any]:
         """Hand the arguments to XLA, so that `execute` can be timed alone."""
         with self._jax.enable_x64():

@@ -18,7 +18,13 @@ from hlocc.checking.xla import XlaProgram, text_for_xla
 from hlocc.cli import array_files, common
 from hlocc.errors import Error
 from hlocc.hlo.graph import Module
+from hlocc.llvm.target import machine_for
+from hlocc.options import Options
 from hlocc.reference import Value
+from hlocc.report import table
+from hlocc.report.limits import limits_for
+from hlocc.report.profile import profile
+from hlocc.report.table import duration
 
 T = TypeVar("T")
 
@@ -32,16 +38,19 @@ class Timing(NamedTuple):
     fastest: float
     calls: int
     result: Value
+    memory: str
 
     def __str__(self) -> str:
-        run = f"{_duration(self.median)} (median of {self.calls:,}; fastest {_duration(self.fastest)})"
-        return f"compile {_duration(self.compile):>10}   run {run}"
+        run = f"{duration(self.median)} (median of {self.calls:,}; fastest {duration(self.fastest)})"
+        return f"compile {duration(self.compile):>10}   run {run}   temporaries {self.memory}"
 
 
 @click.command()
 @click.argument("file", type=Path)
 @click.argument("argument_files", metavar="[ARG.npy]...", nargs=-1, type=Path)
 @click.option("--against", type=click.Choice(["xla"]), help="Time XLA:CPU too, and compare the results.")
+@click.option("--profile", "is_profiled", is_flag=True, help="Time each kernel too, against this machine's limits.")
+@click.option("--rows", type=click.IntRange(min=0), default=25, metavar="N", help="Kernels to list. Default: 25.")
 @click.option("--seconds", type=click.FloatRange(0, 86400), default=1.0, metavar="S", help="Time to spend on calls.")
 @common.seed_flag
 @common.module_flag
@@ -50,6 +59,8 @@ def bench(
     file: Path,
     argument_files: tuple[Path, ...],
     against: str | None,
+    is_profiled: bool,
+    rows: int,
     seconds: float,
     seed: int,
     number: int | None,
@@ -57,11 +68,12 @@ def bench(
 ) -> None:
     """Time compiling FILE and calling it. Constants written {...} get random values; the cache is off by default."""
     flags["cache"] = flags["cache"] or False
-    common.resolve(flags)
+    options = common.resolve(flags)
     modules = common.read_modules(file, number)
     compiler.compile(_WARM_UP, **flags)
     if against:
         XlaProgram(hlo.parse(hlo.read(_WARM_UP)))
+    differences = []
     for module in (fill_elided(module, seed) for module in modules):
         if argument_files:
             arguments = array_files.read_arguments(module, argument_files)
@@ -69,13 +81,26 @@ def bench(
             arguments = random_arguments(module, seed)
         ours = _time_hlocc(module, arguments, seconds, flags)
         click.echo(f"{module.name}\n  hlocc  {ours}")
+        difference = None
         if against:
             theirs = _time_xla(module, arguments, seconds)
             click.echo(f"  XLA    {theirs}")
             ratios = f"compile {theirs.compile / ours.compile:.2f}x, run {theirs.median / ours.median:.2f}x"
             click.echo(f"  XLA's time over hlocc's: {ratios}")
-            if difference := disagreement(ours.result, theirs.result):
-                raise Error(f"{module.name} disagrees with XLA: {difference}", hint="ask `hlocc run --check`")
+            difference = disagreement(ours.result, theirs.result)
+        if is_profiled:
+            _print_profile(module, options, arguments, seconds, rows)
+        if difference:
+            differences.append(f"{module.name} disagrees with XLA: {difference}")
+    if differences:
+        raise Error("\n".join(differences), hint="ask `hlocc run --check`")
+
+
+def _print_profile(module: Module, options: Options, arguments: list[Value], seconds: float, rows: int) -> None:
+    limits = limits_for(machine_for(options).threads)
+    click.echo(f"  {limits}")
+    for line in table.lines(profile(module, options, arguments, seconds, limits), rows):
+        click.echo(line)
 
 
 def _time_hlocc(module: Module, arguments: list[Value], seconds: float, flags: dict[str, Any]) -> Timing:
@@ -83,7 +108,9 @@ def _time_hlocc(module: Module, arguments: list[Value], seconds: float, flags: d
     executable, compile_seconds = _timed(lambda: compiler.compile(text, **flags))
     call = functools.partial(executable, *arguments)
     result = call()
-    return Timing(compile_seconds, *_time_calls(call, seconds), result)
+    arena, scratch = executable.temporary_bytes
+    memory = f"{arena:,} B, and {scratch:,} B for each thread"
+    return Timing(compile_seconds, *_time_calls(call, seconds), result, memory)
 
 
 def _time_xla(module: Module, arguments: list[Value], seconds: float) -> Timing:
@@ -91,7 +118,7 @@ def _time_xla(module: Module, arguments: list[Value], seconds: float) -> Timing:
     program, compile_seconds = _timed(lambda: XlaProgram(module))
     result = program(*arguments)
     call = functools.partial(program.execute, program.put(arguments))
-    return Timing(compile_seconds - our_share, *_time_calls(call, seconds), result)
+    return Timing(compile_seconds - our_share, *_time_calls(call, seconds), result, f"{program.temporary_bytes:,} B")
 
 
 def _time_calls(call: Callable[[], object], seconds: float) -> tuple[float, float, int]:
@@ -106,9 +133,3 @@ def _timed(action: Callable[[], T]) -> tuple[T, float]:
     start = time.perf_counter()
     result = action()
     return result, time.perf_counter() - start
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.2f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

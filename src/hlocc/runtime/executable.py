@@ -68,6 +68,13 @@ class Executable:
         self._program.run_into(arguments, results, allocate)
 
     @property
+    def temporary_bytes(self) -> tuple[int, int]:
+        """The memory that a call needs besides its arguments and results: an arena, and scratch for each thread."""
+        if isinstance(self._program, str):
+            _refuse(self._program)
+        return self._program.temporary_bytes
+
+    @property
     def hlo(self) -> str:
         """The module after hlocc's passes, with a fusion for each kernel."""
         return self._listings.hlo
