@@ -21,6 +21,7 @@ STATUS_BITS = 16
 MAX_STATUS = (1 << STATUS_BITS - 1) - 1
 
 TARGETS: dict[str, int] = {}  # addresses, by name
+BOUND_WHEN_LOADED: set[str] = set()  # targets for which each program is given a function of its own
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

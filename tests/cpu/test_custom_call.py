@@ -13,6 +13,7 @@ import hlocc
 from hlocc.llvm import jit, pipeline
 from hlocc.llvm.target import machine_for
 from hlocc.options import Options
+from hlocc.runtime import cache
 
 POINTERS = ctypes.POINTER(ctypes.c_void_p)
 Target = ctypes.CFUNCTYPE(ctypes.c_int32, POINTERS, POINTERS, ctypes.c_void_p, ctypes.c_size_t)
@@ -67,7 +68,8 @@ def test_layouts_of_operands_and_results(run):
 
     register("copy", copy)
     text = module("""x = f32[2,3] parameter(0)
-        c = (f32[6], f32[3,2]{0,1}) custom-call(x), custom_call_target="copy", operand_layout_constraints={f32[2,3]{0,1}}""")
+        c = (f32[6], f32[3,2]{0,1}) custom-call(x), custom_call_target="copy",
+            operand_layout_constraints={f32[2,3]{0,1}}""")
     flat, turned = run(text, X)
     np.testing.assert_array_equal(flat, X.T.ravel())
     np.testing.assert_array_equal(turned, X.T.reshape(2, 3).T)
@@ -196,6 +198,11 @@ def test_any_text_may_name_a_target(run, name):
     assert repr(name) in str(caught.value)
 
 
+def test_the_sink_that_jax_keeps_values_alive_with_does_nothing(run):
+    sink = logs("s", "", operands="x").replace('"log"', '"dce_sink"')
+    assert run(module(f"x = f32[] parameter(0)\n{sink} ROOT r = f32[] negate(x)"), np.float32(2)) == -2
+
+
 def test_an_unknown_target_is_named_with_its_place(run, log):
     with pytest.raises(hlocc.Error, match=r"(?s):3:\d+: .*unknown custom call target 'add_on'.*did you mean add_one"):
         run(module('c = f32[] custom-call(), custom_call_target="add_on"'))
@@ -259,6 +266,7 @@ def test_a_cached_program_takes_the_function_of_a_new_process():
     script = f"""
 import ctypes, hlocc, hlocc.compiler
 del hlocc.compiler.Compilation.image
+hlocc.compiler.cache._compiler_version = lambda: {cache._compiler_version()!r}  # even if a source was edited since
 try:
     hlocc.compile({text!r})
 except hlocc.Error as error:

@@ -15,6 +15,7 @@ from jax.lax import linalg
 import hlocc
 from hlocc.hlo.dtypes import F32
 from hlocc.hlo.lapack import TARGETS, variant
+from hlocc.runtime import cache
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 PREFIXES = dict(zip(DTYPES, "sdcz", strict=True))
@@ -212,6 +213,18 @@ def test_extreme_scales_and_finished_columns(dtype, scale):
     check(lambda a: (linalg.qr(a), linalg.lu(a)), a)
 
 
+def test_a_hessenberg_reduction_of_no_rows():
+    results = [((5, 5), "float32"), ((4,), "float32"), ((), "int32")]
+    a = random("float32", 5, 5)
+    text, _ = lowered(lambda a: raw("gehrd", results, a, low=np.int32(1), high=np.int32(5)), a)
+    same, tau, info = hlocc.compile(text.replace("high = 5", "high = 1"))(a)
+    assert (same == a).all() and not tau.any() and info == 0
+
+
+def test_large_eigenproblems_keep_the_order_of_their_values():
+    check(lambda a: (jnp.linalg.eigvals(a), linalg.schur(a, compute_schur_vectors=False)), random("float64", 140, 140))
+
+
 def test_single_elements():
     def function(a):
         routines = linalg.lu, linalg.qr, linalg.cholesky, linalg.eigh, linalg.eig, linalg.schur, linalg.svd
@@ -339,5 +352,6 @@ def test_a_cached_program_finds_the_library_in_a_new_process():
     script = f"""
 import numpy, hlocc, hlocc.compiler
 del hlocc.compiler.Compilation.image
+hlocc.compiler.cache._compiler_version = lambda: {cache._compiler_version()!r}  # even if a source was edited since
 print(hlocc.compile({text!r})(numpy.diag(numpy.float32([3, 1, 2])))[1])"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 2. 3.]\n"

@@ -159,8 +159,8 @@ def test_constants_and_arena():
 
 def test_a_custom_call_status_becomes_an_error():
     symbols.register_custom_call("test_abs", ctypes.CDLL(None).abs)
-    body = "%x = load i32, ptr %a0\nstore i32 5, ptr %r0\n%status = call i32 @hlocc_target_test_abs(i32 %x)\nret i32 %status"
     symbol = "hlocc_target_test_abs"
+    body = f"%x = load i32, ptr %a0\nstore i32 5, ptr %r0\n%status = call i32 @{symbol}(i32 %x)\nret i32 %status"
     executable = handwritten.build([Shape(S32)], Shape(S32), body, f"declare i32 @{symbol}(i32)", imports=(symbol,))
     assert executable(0) == 5
     with pytest.raises(Error, match="'test_abs' failed with status 7"):

@@ -15,7 +15,8 @@ from hlocc.passes.expand.layouts import BUILT_IN_TARGETS
 def emit_custom_call(b: Builder, call: Instruction, table: Pointer, imports: dict[str, None]) -> None:
     """`table` holds the addresses of the operands, then of the results. If the call fails, the program returns."""
     target = call["custom_call_target"]
-    natives.target_address(target, call.span, [*lapack.TARGETS, *BUILT_IN_TARGETS])
+    if target not in natives.BOUND_WHEN_LOADED:
+        natives.target_address(target, call.span, [*lapack.TARGETS, *BUILT_IN_TARGETS])
     symbol = natives.symbol_of(target)
     imports[symbol] = None
     config = call["backend_config"].encode(errors="surrogateescape")

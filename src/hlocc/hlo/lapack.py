@@ -146,7 +146,8 @@ class _Reader:
     def __init__(self, call: Instruction) -> None:
         self.call = call
         written = call["operand_layout_constraints"] or [operand.shape for operand in call.operands]
-        self.operands, self.result = call.attributes.get("declared") or (written, call.shape)
+        declared: tuple[Sequence[Shape], Shape] = call.attributes.get("declared") or (written, call.shape)
+        self.operands, self.result = declared
         self.routine, dtype = TARGETS[call["custom_call_target"]]
         self.dtype: DType = dtype or (self.operands[0].dtype if self.operands else F32)
         self.batch: tuple[int, ...] | None = None

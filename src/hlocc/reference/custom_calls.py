@@ -14,7 +14,7 @@ from hlocc.hlo.graph import Instruction, aliased_leaves
 from hlocc.hlo.shapes import Shape, tuple_shape
 from hlocc.reference.evaluator import Meaning, MeaningT, meaning
 from hlocc.reference.sorting import first_in_total_order
-from hlocc.reference.values import Value, leaves, nest
+from hlocc.reference.values import Value, leaves, nest, zeros
 
 TARGETS: dict[str, Meaning] = {}
 _Target = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
@@ -43,7 +43,7 @@ def call_registered(op: Instruction, *operands: Value) -> Value:
     inputs = [_in_memory(shape) for shape in tuple_shape(declared).leaves()]
     outputs = [_in_memory(shape) for shape in op.shape.leaves()]
     for array, value in zip(inputs, leaves(operands), strict=True):
-        array[(*map(slice, value.shape), ...)] = value  # a dynamic array may be smaller than its bounds
+        array[tuple(map(slice, value.shape))] = value  # a dynamic array may be smaller than its bounds
     for result, operand in aliased_leaves(op["output_to_operand_aliasing"], op.shape, tuple_shape(declared)):
         ctypes.memmove(outputs[result].ctypes.data, inputs[operand].ctypes.data, outputs[result].nbytes)
         inputs[operand] = outputs[result]
@@ -68,13 +68,17 @@ def _in_memory(shape: Shape) -> Array:
     "MoveToDevice",
     "MoveToHost",
     "annotate_device_placement",
-    "dce_sink",
     "xla.sdy.FuncResultSharding",
     "xla.sdy.GlobalToLocalShape",
     "xla.sdy.LocalToGlobalShape",
 )
 def annotation(op: Instruction, *operands: Value) -> Value:
     return nest(op.shape, leaves(operands))
+
+
+@custom_call("dce_sink")
+def sink(op: Instruction, *operands: Value) -> Value:
+    return zeros(op.shape)
 
 
 @custom_call("TopK")

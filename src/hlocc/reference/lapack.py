@@ -5,6 +5,7 @@ Each meaning takes the problem and one member of the batch, which it may overwri
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,7 +80,7 @@ def geqp3(p: Problem, a: Array, jpvt: Array) -> Results:
     """Columns marked in `jpvt` are moved to the front and factored as they stand. The others are pivoted."""
     order, marked = np.arange(p.s.n), np.flatnonzero(jpvt)
     for place, column in enumerate(marked):
-        order[[place, column]] = order[[column, place]]
+        order[place], order[column] = order[column], order[place]
     a, tau, fixed = a[:, order], np.zeros(p.s.k, a.dtype), min(len(marked), p.s.k)
     if fixed:
         a[:, :fixed], tau[:fixed] = _wrapper(p, "geqrf")(a[:, :fixed])[:2]
@@ -181,7 +182,8 @@ _MEANINGS["gesvd"] = gesdd
 @_routine
 def geev(p: Problem, a: Array) -> Results:
     wanted = {"compute_vl": p.s.compute_left == "V", "compute_vr": p.s.compute_right == "V"}
-    *values, left, right, info = _wrapper(p)(a, **wanted)
+    work, _ = _wrapper(p, "geev_lwork")(p.s.n, **wanted)  # its length sways the order of the eigenvalues
+    *values, left, right, info = _wrapper(p)(a, lwork=int(work.real), **wanted)
     if not p.dtype.is_complex:
         left, right = _unpacked(left, values[1]), _unpacked(right, values[1])
     return *values, left, right, info
@@ -197,5 +199,7 @@ def _unpacked(packed: Array, imaginary: Array) -> Array:
 
 @_routine
 def gees(p: Problem, a: Array) -> Results:
-    form, selected, *values, vectors, _, info = _wrapper(p)(lambda *_: False, a, compute_v=p.s.mode == "V")
+    schur = functools.partial(_wrapper(p), lambda *_: False, a, compute_v=p.s.mode == "V")
+    *_, work, _ = schur(lwork=-1)
+    form, selected, *values, vectors, _, info = schur(lwork=int(work[0].real))
     return form, vectors, *values, selected, info

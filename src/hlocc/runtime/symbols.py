@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from _ctypes import CFuncPtr
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def register_custom_call(name: str, function: object) -> None:
 
 
 def _address(function: Any) -> object:
-    if isinstance(function, ctypes._CFuncPtr | ctypes.c_void_p):
+    if isinstance(function, CFuncPtr | ctypes.c_void_p):
         return ctypes.cast(function, ctypes.c_void_p).value
     if type(function).__name__ == "PyCapsule":
         return natives.capsule_address(function)

@@ -13,7 +13,7 @@ from hlocc.kernel.builder import Builder
 from hlocc.kernel.ir import Function
 from hlocc.machine import Machine
 
-MAX_SHARED_ELEMENTS = 128 * 128  # the library spreads a larger matrix over threads of its own
+MAX_SHARED_ELEMENTS = 96 * 96  # the library spreads a larger matrix over threads of its own
 
 
 class Solver(NamedTuple):

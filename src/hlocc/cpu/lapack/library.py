@@ -26,7 +26,7 @@ class Call(NamedTuple):
     """Fortran's arguments: arrays, sizes and flags by name, `ldX` for the rows of X, and `lX` for the length of X.
 
     The library is asked for the length of `work`. `spaces` has those of `iwork` and `rwork`, and the least for `work`
-    where that grows fast enough to overflow the answer.
+    where the answer may be too small, or overflow.
     """
 
     arguments: str
@@ -54,15 +54,16 @@ CALLS = {
     "potrf": Call("uplo n a lda info", 0.1),
     "getrf": Call("m n a lda ipiv info", 0.2),
     "geqrf": Call("m n a lda tau work lwork info"),
-    "geqp3": Call(_with_rwork("m n a lda jpvt tau work lwork"), 1, lambda s: {"rwork": 2 * s.n}),
+    "geqp3": Call(_with_rwork("m n a lda jpvt tau work lwork"), 1, lambda s: {"work": 3 * s.n + 1, "rwork": 2 * s.n}),
     "orgqr": Call("m n k a lda tau work lwork info"),
     "ormqr": Call("side trans m n k a lda tau c ldc work lwork info"),
     "trsm": Call("side uplo trans_x diag m n one a lda b ldb", 0.2),
     "gtsv": Call("n r dl d du b ldb info", 0),
     "sytrd": Call("uplo n a lda d e tau work lwork info"),
-    "gehrd": Call("n low high a lda tau work lwork info"),
+    "gehrd": Call("n low high a lda tau work lwork info", 1, lambda s: {"work": s.n}),
     "syevd": Call(
-        "mode uplo n a lda w work lwork iwork liwork info | mode uplo n a lda w work lwork rwork lrwork iwork liwork info",
+        "mode uplo n a lda w work lwork iwork liwork info"
+        "| mode uplo n a lda w work lwork rwork lrwork iwork liwork info",
         20, _eigh_spaces,
     ),
     "gesdd": Call(_with_rwork(f"mode {_SVD}", "iwork info"), 30, _svd_spaces, needs_finite=True),
@@ -161,8 +162,8 @@ def _spaces(task: Task, names: list[str], numbers: Mapping[str, int]) -> dict[st
     problem = task.problem
     lengths = {name: length for name, length in CALLS[problem.family].spaces(problem.s).items() if name in names}
     if "work" in names and max(lengths.values(), default=0) <= MAX_INTEGER:
-        lengths["work"] = _best_work(problem, names, numbers)
-    if not all(0 <= length <= MAX_INTEGER for length in lengths.values()):
+        lengths["work"] = max(lengths.get("work", 0), _best_work(problem, names, numbers))
+    if max(lengths.values(), default=0) > MAX_INTEGER:
         raise UnsupportedError(f"{problem.function} counts in 32 bits, which is too few for its workspace", task.span)
     dtypes = {"work": problem.dtype, "rwork": problem.dtype.real, "iwork": S32}
     return {name: Shape(dtypes[name], (max(length, 1),)) for name, length in lengths.items()}

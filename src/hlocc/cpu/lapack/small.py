@@ -24,11 +24,11 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "potrf": Method(factorisations.potrf, 100),
-    "getrf": Method(factorisations.getrf, 64),
-    "trsm": Method(factorisations.trsm, 64),
-    "geqrf": Method(factorisations.geqrf, 100),
-    "orgqr": Method(factorisations.orgqr, 100),
+    "potrf": Method(factorisations.potrf, 200),
+    "getrf": Method(factorisations.getrf, 200),
+    "trsm": Method(factorisations.trsm, 128),
+    "geqrf": Method(factorisations.geqrf, 200),
+    "orgqr": Method(factorisations.orgqr, 200),
     "gtsv": Method(tridiagonal.gtsv, 1024, is_banded=True),
     "perturbed_gtsv": Method(tridiagonal.perturbed_gtsv, None, is_banded=True),  # the library has no such routine
 }
@@ -36,6 +36,10 @@ METHODS = {
 
 def _largest(problem: Problem) -> int:
     return max(map(scalars, problem.operands.values()))
+
+
+def _is_empty(problem: Problem) -> bool:
+    return any(shape.size == 0 for shape in problem.operands.values())
 
 
 def lanes_for(problem: Problem, machine: Machine) -> int | None:
@@ -47,8 +51,8 @@ def lanes_for(problem: Problem, machine: Machine) -> int | None:
     fits = lanes * sum(shape.bytes for shape in problem.operands.values()) <= MAX_TILE_BYTES
     if method.limit is None:
         return lanes if fits else 1
-    is_empty = any(shape.size == 0 for shape in problem.operands.values())
-    return lanes if fits and not is_empty and _largest(problem) <= method.limit * min(lanes, problem.count) else None
+    is_small = fits and _largest(problem) <= method.limit * min(lanes, problem.count)
+    return lanes if is_small and not _is_empty(problem) else None
 
 
 def cycles(problem: Problem) -> int:
@@ -59,7 +63,7 @@ def cycles(problem: Problem) -> int:
 
 def solve(task: Task, first: Value, lanes: int) -> None:
     b, problem, group = task.b, task.problem, Group(task, first, lanes)
-    if any(shape.size == 0 for shape in problem.operands.values()):
+    if _is_empty(problem):
         return
     tiles = {name: group.read(name) for name in problem.operands}
     tiles |= {name: group.tile(shape) for name, shape in problem.results.items() if name not in tiles}

@@ -54,6 +54,12 @@ def custom_call_to_top_k(call: Instruction) -> Instruction | None:
 
 
 @EXPANSIONS.on("custom-call")
+def drop_sink(call: Instruction) -> Instruction | None:
+    """JAX calls it only to keep a value alive until it is lowered."""
+    return zeros(call.shape) if call["custom_call_target"] == "dce_sink" else None
+
+
+@EXPANSIONS.on("custom-call")
 def shrink_skipped_results(call: Instruction) -> Instruction | None:
     """A LAPACK call has results for vectors that it was not asked for. They may be huge, so they get no memory."""
     if not (problem := lapack.problem_of(call)):

@@ -18,7 +18,7 @@ from hlocc.passes.expand.dynamic_shapes import TARGETS as DYNAMIC_TARGETS
 from hlocc.passes.expand.dynamic_shapes import as_dynamic, as_static
 from hlocc.passes.expand.wrappers import ANNOTATION_TARGETS
 
-BUILT_IN_TARGETS = ANNOTATION_TARGETS | DYNAMIC_TARGETS | {"TopK"}
+BUILT_IN_TARGETS = ANNOTATION_TARGETS | DYNAMIC_TARGETS | {"TopK", "dce_sink"}
 
 
 def _major_to_minor(shape: Shape) -> Dims:
@@ -90,16 +90,17 @@ def _drop_layout(original: Instruction, op: Instruction) -> Instruction:
 def _physical_call(original: Instruction, call: Instruction) -> Instruction:
     """The call with an operand for each array that it takes, and a flat tuple of results. All are physical.
 
-    `declared` keeps the shapes as they were, and `aliased_leaves` pairs results with the operands that they start as.
+    Aliases are renumbered. The attribute `declared` keeps the shapes as they were.
     """
     declared = call["operand_layout_constraints"] or tuple(operand.shape for operand in original.operands)
     taken, given = tuple_shape(declared), list(call.shape.leaves())
     operands = list(map(_to_physical, ops.leaves(ops.make_tuple(call.operands)), taken.leaves()))
+    aliases = aliased_leaves(call["output_to_operand_aliasing"], call.shape, taken)
     physical = remade(call, tuple_shape(map(_physical_shape, given)), operands).with_attributes(
         operand_layout_constraints=None,
         custom_call_has_side_effect=original.has_effect,
         declared=(declared, call.shape),
-        aliased_leaves=tuple(aliased_leaves(call["output_to_operand_aliasing"], call.shape, taken)),
+        output_to_operand_aliasing=tuple(Alias((result,), operand) for result, operand in aliases),
     )
     if not given:  # An empty result would not reach the call.
         return Instruction("add-dependency", call.shape, [zeros(call.shape), physical])
