@@ -17,24 +17,29 @@ def opcodes(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("function", "is_dropped"),
+    ("expression", "constant", "is_dropped"),
     [
-        (lambda x: x + np.float32(-0.0), True),
-        (lambda x: x + 0.0, False),
-        (lambda x: x - 0.0, True),
-        (lambda x: x * 1.0, True),
-        (lambda x: x * 0.0, False),
-        (lambda x: x - x, False),
-        (lambda x: x / x, False),
-        (lambda x: jnp.maximum(x, -np.inf), True),
-        (lambda x: -jnp.negative(x), True),
+        ("add(x, c)", "-0.0", True),
+        ("add(c, x)", "0", False),
+        ("subtract(x, c)", "0", True),
+        ("subtract(c, x)", "0", False),
+        ("multiply(c, x)", "1", True),
+        ("multiply(x, c)", "0", False),
+        ("subtract(x, x)", "0", False),
+        ("divide(x, x)", "0", False),
+        ("maximum(x, c)", "-inf", True),
+        ("minimum(x, c)", "-inf", False),
     ],
 )
-def test_only_true_identities_are_dropped(function, is_dropped):
-    assert (opcodes(function, AWKWARD) == ["parameter", "tuple"]) == is_dropped
-    with np.errstate(all="ignore"):
-        text = text_of(function, AWKWARD)
-        got, expected = hlocc.compile(text, cache=False)(AWKWARD), hlocc.evaluate(text, AWKWARD)
+def test_only_true_identities_are_dropped(expression, constant, is_dropped):
+    text = f"""ENTRY main {{
+      x = f32[7] parameter(0)
+      k = f32[] constant({constant})
+      c = f32[7] broadcast(k), dimensions={{}}
+      ROOT y = f32[7] {expression}
+    }}"""
+    assert (not kernels(compilation(text).plan)) == is_dropped
+    got, expected = hlocc.compile(text, cache=False)(AWKWARD), hlocc.evaluate(text, AWKWARD)
     np.testing.assert_array_equal(got, expected)
     assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()
 

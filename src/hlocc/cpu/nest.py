@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hlocc.cpu.nesting import plan_nest
@@ -12,6 +13,7 @@ from hlocc.cpu.space import Axis
 from hlocc.cpu.tile import Tile
 from hlocc.fusion.stage import Kind, Root
 from hlocc.fusion.tiles import Point, at_point
+from hlocc.hlo.graph import Instruction
 from hlocc.index.expr import Expr, constant
 from hlocc.kernel import shuffles
 from hlocc.kernel.access import Store
@@ -157,9 +159,9 @@ class _Nest:
             self._body(points, totals)
             return
         axis, *inner = axes
-        for positions, partial in self._term_steps(axis, inner, totals):
+        for positions, parts in self._term_steps(axis, inner, totals):
             for at in positions:
-                self._reduced_loops(inner, [{**point, axis.variable: at} for point in points], partial)
+                self._reduced_loops(inner, [{**point, axis.variable: at} for point in points], parts)
 
     def _term_steps(
         self, axis: Axis, inner: Sequence[Axis], totals: list[Total]
@@ -178,10 +180,10 @@ class _Nest:
             return
         length = 1 if below > LONG_SUM // 2 else max(math.isqrt(trips // below), LONG_SUM // 2 // below)
         with self.indices.loop("sum", 0, math.ceil(trips / length)) as block:
-            partial = self._new_totals([total.variables[0].type.lanes for total in totals[:: len(self.reductions)]])
+            parts = self._new_totals([total.variables[0].type.lanes for total in totals[:: len(self.reductions)]])
             with self.indices.run("term", block * length, length, trips) as trip:
-                yield self._vectors(axis, trip * axis.lanes, axis.lanes), partial
-            for total, part in zip(totals, partial, strict=True):
+                yield self._vectors(axis, trip * axis.lanes, axis.lanes), parts
+            for total, part in zip(totals, parts, strict=True):
                 total.set(self.generator.combine(total.root.instruction, total.get(), part.get()))
         if rest := axis.extent % axis.lanes:
             yield self._vectors(axis, constant(axis.extent - rest), rest), totals
@@ -218,6 +220,9 @@ class _Nest:
             total.set(generator.accumulate(root.instruction, total.get(), index, position, adjust))
         self.tile.memory.store_all(stores)
 
+    def _combine(self, reduction: Instruction, x: Value, y: Value) -> Value:
+        return self.generator.combine(reduction, [x], [y])[0]
+
     def _finish(self, points: list[Point], totals: list[Total]) -> None:
         b, generator, stores = self.b, self.generator, []
         for total in totals:
@@ -225,7 +230,7 @@ class _Nest:
             index = at_point(total.root.at, self._coordinates(points[total.copy]))
             views = [self.tile.views[output] for output in total.root.outputs]
             if self.vector and self.vector.is_reduced:
-                values = [shuffles.fold(b, values[0], lambda x, y, r=reduction: generator.combine(r, [x], [y])[0])]
+                values = [shuffles.fold(b, values[0], partial(self._combine, reduction))]
             if self.tile.resumes or (self.chunk and self.chunk.terms):
                 earlier = self.tile.memory.load(views[0], index)
                 if not self.tile.resumes and self.chunk:

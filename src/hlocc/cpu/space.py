@@ -62,8 +62,8 @@ class Space:
         self.accesses = []
         for array, at, is_store, is_total in rows:
             view = tile.views[array]
-            position = view.position(tuple(i.unclamped().substitute(self.coordinates) for i in at))
-            self.accesses.append(Access(position, is_store, is_total))
+            address = view.position(tuple(i.unclamped().substitute(self.coordinates) for i in at))
+            self.accesses.append(Access(address, is_store, is_total))
         self.conditions = [condition.substitute(self.coordinates) for condition in self.conditions]
         self.counters = [counter.substitute(self.coordinates) for counter in stage.counters]
 

@@ -103,7 +103,7 @@ def choose_grid(
         touched = sum(array.shape.bytes for array in loaded.union(*(stage.outputs for stage in stages)))
         wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts else 2 * machine.l1_bytes))
 
-    grid = []
+    grid: list[GridAxis] = []
     for axis, least in zip(axes, least_tiles(axes, work), strict=True):
         extent = extent_of(axis)
         if wanted < 2 or (least >= MIN_CONTRACTION_ROWS and math.prod(a.tiles for a in grid) >= 8 and len(stages) == 1):

@@ -175,8 +175,8 @@ def hero_stage(hero: Instruction, outputs: tuple[Instruction, ...]) -> tuple[Sta
         stage, index = _nest(Kind.SELECT_AND_SCATTER, dims)
         sliding = [d for d, window in enumerate(hero["window"]) if window[:4] != (1, 1, 0, 0)]
         stage.whole = _positions(stage, (index[d] for d in sliding))
-        source = tuple((i // hero["window"][d].stride).clamp(0, operands[1].dims[d] - 1) for d, i in enumerate(index))
-        needs = [Read(operands[0], index), Read(operands[1], source), Read(operands[2], ())]
+        window = tuple((i // hero["window"][d].stride).clamp(0, operands[1].dims[d] - 1) for d, i in enumerate(index))
+        needs = [Read(operands[0], index), Read(operands[1], window), Read(operands[2], ())]
     elif hero.opcode in ("sort", "reduce-window"):
         scan = scan_of(hero)
         stage, index = _nest(Kind.SCAN if scan else Kind.SORT, dims)

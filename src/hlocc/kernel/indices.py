@@ -82,8 +82,9 @@ class Indices:
     def advance(self, pointer: Pointer, expr: Expr) -> Pointer:
         """`pointer + expr`, in steps from the outermost loop inwards so that each is hoisted and shared."""
         scalars, vectors = self._parts(expr)
-        for part in [*scalars, expr.offset]:
+        for part in scalars:
             pointer = self.b.advance(pointer, part)
+        pointer = self.b.advance(pointer, expr.offset)
         if vectors:
             reach = sum(abs(weight) * max(abs(atom.low), atom.high) for atom, weight in expr.terms)
             pointer = self.b.advance(pointer, self._vector_sum(vectors, _narrowest(0, reach)))

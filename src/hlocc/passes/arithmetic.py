@@ -34,7 +34,7 @@ def _evaluate(instruction: Instruction) -> Array | None:
     values = [known_value(operand) for operand in instruction.operands]
     if any(value is None for value in values):
         return None
-    return np.asarray(evaluate_instruction(instruction, values))  # type: ignore[arg-type]
+    return np.asarray(evaluate_instruction(instruction, values))
 
 
 @ARITHMETIC.on(

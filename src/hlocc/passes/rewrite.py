@@ -16,7 +16,7 @@ class RuleSet:
 
     def __init__(self, *others: RuleSet, inlines_calls: bool = False) -> None:
         self.by_opcode: dict[str, list[Rule]] = {}
-        self.inlines_calls = inlines_calls or any(other.inlines_calls for other in others)
+        self.inlines_calls: bool = inlines_calls or any(other.inlines_calls for other in others)
         for other in others:
             for opcode, rules in other.by_opcode.items():
                 self.by_opcode.setdefault(opcode, []).extend(rules)
