@@ -9,3 +9,4 @@ import pytest
 def private_environment(tmp_path_factory):
     os.environ["HLOCC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("HLOCC_FLAGS", None)
+    os.environ.pop("TF_XLA_FLAGS", None)

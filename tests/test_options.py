@@ -11,7 +11,7 @@ def test_keywords_win_over_the_environment_which_wins_over_defaults(monkeypatch)
 
 
 def test_text_and_python_values_mean_the_same():
-    values = {"threads": 2, "alias_scopes": False, "opt_level": 0}
+    values = {"threads": 2, "alias_scopes": False, "opt_level": 1}
     assert Options.resolve("cpu", {name: str(value) for name, value in values.items()}) == Options(**values)
 
 

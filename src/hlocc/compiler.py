@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from hlocc import hlo, runtime
 from hlocc.cpu.driver import Driver
+from hlocc.dump import Dump
 from hlocc.errors import Source
 from hlocc.fusion.listing import as_hlo
 from hlocc.fusion.packing import pack_contractions
@@ -18,10 +19,12 @@ from hlocc.kernel.ir import Function
 from hlocc.llvm import pipeline
 from hlocc.llvm.lower import lower
 from hlocc.llvm.target import machine_for
+from hlocc.llvm.whole import OpenModule, WholeModule
+from hlocc.memory import listing as buffer_listing
 from hlocc.memory.assignment import Assignment, assign
 from hlocc.options import Options
 from hlocc.passes.loops import hoist_invariants
-from hlocc.passes.pipeline import optimize
+from hlocc.passes.pipeline import Runner, optimize
 from hlocc.runtime import cache
 from hlocc.runtime.abi import Image, Signature
 from hlocc.runtime.signature import refusal_of, signature_of
@@ -44,8 +47,9 @@ def compile(
             cache.put(key, image := compilation.image())
     else:
         image = compilation.image()
-    # A new one, so that the executable does not keep every stage of this compilation alive.
-    return runtime.load(image, compilation.machine, Compilation(source, options), options.cache)
+    if not options.needs_whole_module:  # where hooks have run, listings must show what they made
+        compilation = Compilation(source, options)  # so that the executable does not keep every stage alive
+    return runtime.load(image, compilation.machine, compilation, options.cache)
 
 
 def listings(module: Module, options: Options) -> Compilation:
@@ -70,22 +74,42 @@ class Compilation:
         return signature_of(self.module)
 
     @cached_property
+    def dump(self) -> Dump | None:
+        if not self.options.dump_to:
+            return None
+        dump = Dump(self.options.dump_to, self.module.name)
+        dump.write("before_optimizations.txt", hlo.to_text(self.module))
+        return dump
+
+    @cached_property
     def plan(self) -> Plan:
-        entry = optimize(self.module).entry
+        run = Runner(self.options.disable_passes, self.dump)
+        module = optimize(self.module, run)
         if not self.is_plain:
-            entry = pack_contractions(entry, self.machine)
-        return fuse(hoist_invariants(entry), self.machine, is_tiled=not self.is_plain)
+            module = run.on_entry("pack-contractions", partial(pack_contractions, machine=self.machine), module)
+        module = run.on_entry("hoist-invariants", hoist_invariants, module)
+        plan = fuse(module.entry, self.machine, is_tiled=not self.is_plain)
+        if self.dump:
+            self.dump.write("after_optimizations.txt", self._as_text(plan))
+        return plan
 
     @cached_property
     def buffers(self) -> Assignment:
-        return assign(self.plan, self.signature.aliases)
+        buffers = assign(self.plan, self.signature.aliases)
+        if self.dump:
+            self.dump.write("after_optimizations-buffer-assignment.txt", buffer_listing.to_text(buffers))
+        return buffers
 
     def driver(self) -> Driver:
         return Driver(self.plan, self.buffers, self.machine, self.is_plain)
 
     def image(self) -> Image:
         driver = self.driver()
-        objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)
+        if self.options.needs_whole_module:
+            self.whole = OpenModule(driver.functions(), self.machine, self.options, self.dump)
+            objects = [self.whole.object_code]
+        else:
+            objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)
         needs = self.buffers.constants, driver.arena_bytes, driver.scratch_bytes, tuple(driver.imports)
         return Image(self.signature, tuple(objects), *needs, refusal_of(self.module))
 
@@ -94,16 +118,19 @@ class Compilation:
         for function in functions:
             batch.append(function)
             if sum(each.size for each in batch) >= UNIT_SIZE:
-                yield lower(batch, self.machine, self.options.alias_scopes)
+                yield lower(batch, self.machine, self.options)
                 batch = []
         if batch:
-            yield lower(batch, self.machine, self.options.alias_scopes)
+            yield lower(batch, self.machine, self.options)
 
     # What people look at
 
     @cached_property
     def hlo(self) -> str:
-        return hlo.to_text(Module(self.module.name, as_hlo(self.plan), tables=self.module.tables))
+        return self._as_text(self.plan)
+
+    def _as_text(self, plan: Plan) -> str:
+        return hlo.to_text(Module(self.module.name, as_hlo(plan), tables=self.module.tables))
 
     @cached_property
     def kernel_ir(self) -> str:
@@ -111,21 +138,23 @@ class Compilation:
         return "\n".join(map(printer.to_text, {**dict.fromkeys(functions), **functions[-1].callees}))
 
     @cached_property
-    def _whole_unit(self) -> str:
-        return lower(self.driver().functions(), self.machine, self.options.alias_scopes)
+    def whole(self) -> WholeModule:
+        if self.options.needs_whole_module:
+            return OpenModule(self.driver().functions(), self.machine, self.options, self.dump)
+        return WholeModule(self.driver().functions(), self.machine, self.options)
 
-    @cached_property
+    @property
     def llvm_ir(self) -> str:
-        return pipeline.header(self.machine) + self._whole_unit
+        return self.whole.text
 
-    @cached_property
+    @property
     def optimized_llvm_ir(self) -> str:
-        return pipeline.optimized_text(self._whole_unit, self.machine, self.options)
+        return self.whole.optimized_text
 
-    @cached_property
+    @property
     def assembly(self) -> str:
-        return pipeline.assembly(self._whole_unit, self.machine, self.options)
+        return self.whole.assembly
 
-    @cached_property
+    @property
     def object_code(self) -> bytes:
-        return pipeline.object_code(self._whole_unit, self.machine, self.options)
+        return self.whole.object_code

@@ -18,3 +18,8 @@ class Machine:
     l1_bytes: int
     l2_bytes: int
     threads: int
+    is_branch_free: bool = False  # math functions are straight-line code, for LLVM to vectorise
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")

@@ -27,7 +27,8 @@ def compiler_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add a flag for each option. Values arrive as text, or as None if not given, for `Options` to read."""
     for name, definition in reversed(DEFINITIONS.items()):
         flags = (flag_for(name), *_SHORT_FLAGS.get(name, ()))
-        command = click.option(*flags, metavar=definition["kind"].metavar, help=definition["help"])(command)
+        kind = definition["kind"]
+        command = click.option(*flags, metavar=kind.metavar, multiple=kind.is_list, help=definition["help"])(command)
     return command
 
 

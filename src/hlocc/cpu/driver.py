@@ -102,7 +102,7 @@ class Driver:
         inputs = set(finals[: len(kernel.inputs)])
         known = Buffers(_aliasing(finals), any(buffer in inputs for buffer in finals[len(kernel.inputs) :]))
         is_brief = kernel.work < (INLINED_CYCLES if self._loop_depth else CALL_CYCLES)
-        is_inlined = is_brief and b.function.size < INLINED_SIZE
+        is_inlined = is_brief and b.function.size < INLINED_SIZE and not self.is_plain
         key = identity(kernel), known, is_inlined
         if key not in self._compiled:
             name = f"kernel.{len(self._compiled)}"

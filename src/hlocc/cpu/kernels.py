@@ -60,6 +60,7 @@ class Compiled(NamedTuple):
 def emit_kernel(name: str, kernel: Kernel, buffers: Buffers, machine: Machine, is_plain: bool) -> Compiled:
     body = _Emitter(name, kernel, buffers, machine, is_plain, is_task=kernel.tasks > 1)
     body.emit_tiles()
+    body.b.function.subject = ", ".join(f"{output.name}: {output.shape}" for output in kernel.outputs)
     if not body.partials:
         return Compiled(body.b.function, None, body.scratch_bytes)
     finish = _Emitter(f"{name}.finish", kernel, buffers, machine, is_plain, is_task=False)

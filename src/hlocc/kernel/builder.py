@@ -38,8 +38,8 @@ class Variable:
 
 
 class Builder:
-    def __init__(self, name: str, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, name: str, machine: Machine, index_type: Type = I64) -> None:
+        self.machine, self.index_type = machine, index_type
         self.function = Function(name)
         self._blocks = [self.function.body]
         self._floor = self.function.body  # nothing is hoisted out of a branch
@@ -100,7 +100,7 @@ class Builder:
 
     def unify(self, *operands: Operand) -> tuple[Value, ...]:
         """Give numbers the type of the last value among them, and everything the same number of lanes."""
-        lanes, type = 1, I64
+        lanes, type = 1, self.index_type
         for operand in operands:
             if isinstance(operand, Value):
                 lanes, type = max(lanes, operand.type.lanes), operand.type
@@ -257,7 +257,7 @@ class Builder:
     def loop(self, name: str, start: Value | int, stop: Value | int) -> Iterator[Value]:
         first, last = self.unify(start, stop)
         with self._block() as body:
-            counter = Value(self, body, "counter", I64, (), name)
+            counter = Value(self, body, "counter", first.type, (), name)
             yield counter
         self._blocks[-1].statements.append(Loop(counter, first, last, body))
 
@@ -291,11 +291,14 @@ class Builder:
         yield
         self._blocks = blocks
 
-    def patch(self, usual: Value, mask: Value, rare: Callable[[], Value]) -> Value:
+    def patch(self, usual: Value, mask: Value, rare: Callable[[], Value], is_long: bool = False) -> Value:
         """`select(mask, rare(), usual)`, where `rare` runs only if some lane needs it.
 
-        It may use no value from a deeper block than `usual` and `mask` are in.
+        It may use no value from a deeper block than `usual` and `mask` are in. Unless it `is_long`, it always runs
+        on a machine that wants no branches.
         """
+        if self.machine.is_branch_free and not is_long:
+            return self.select(mask, rare(), usual)
         with self.beside(usual, mask):
             result = self.variable(usual)
             with self.when(self.any(mask), is_rare=True):

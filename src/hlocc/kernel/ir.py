@@ -42,6 +42,7 @@ I1, I8, I16, I32, I64 = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 POINTER = Type("ptr", 64)
 VOID = Type("i", 0)
+KERNEL_ALIGNMENT = 16
 
 
 class Block:
@@ -182,4 +183,7 @@ class Function:
     scopes: frozenset[int] = frozenset()  # of all its pointers
     callees: dict[Function, None] = field(default_factory=dict)  # those that must be defined beside it
     is_inlined: bool = False
+    subject: str = ""  # what a kernel computes, for messages
     size: int = 0  # about how many instructions it lowers to
+    threads: int = 0  # in each block, if it is a GPU kernel; its pointers are then aligned to `KERNEL_ALIGNMENT`
+    shared_bytes: int = 0  # of a GPU kernel's block

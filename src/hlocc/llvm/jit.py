@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 
 import llvmlite.binding as llvm
 
+from hlocc.errors import Error
+
 _library_numbers = itertools.count()
 
 # A child must not inherit llvmlite's lock from a thread that it does not have.
@@ -25,7 +27,10 @@ def link(objects: Iterable[bytes], exports: Iterable[str], imports: Mapping[str,
         builder.export_symbol(name)
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    return builder.link(_jit(), f"hlocc{next(_library_numbers)}")
+    try:
+        return builder.link(_jit(), f"hlocc{next(_library_numbers)}")
+    except RuntimeError as error:  # a hook may call a function that this process lacks
+        raise Error(f"cannot link the program: {error}", hint="LLVM names any missing symbols on stderr") from None
 
 
 def link_for_good(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> dict[str, int]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterable
 from functools import cache
 
-from hlocc.kernel.ir import VOID, Block, Function, If, Loop, Type, Value, While
+from hlocc.kernel.ir import KERNEL_ALIGNMENT, VOID, Block, Function, If, Loop, Type, Value, While
 from hlocc.llvm.alias import Metadata
+from hlocc.llvm.levels import has_full_inliner
 from hlocc.machine import Machine
+from hlocc.options import Options
 
 _BINARY = {"add", "sub", "mul", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _BINARY |= {"fadd", "fsub", "fmul", "fdiv", "frem"}
@@ -35,9 +38,9 @@ def _number_text(type: Type, number: float) -> str:
     return f"0x{struct.pack('>d', rounded).hex().upper()}"
 
 
-def lower(functions: Iterable[Function], machine: Machine, alias_scopes: bool = True) -> str:
+def lower(functions: Iterable[Function], machine: Machine, options: Options | None = None) -> str:
     """A module that exports `functions`, and holds its own copy of whatever they call."""
-    unit = _Unit(alias_scopes)
+    unit = _Unit(options or Options())
     pending = [(function, "") for function in functions]
     defined = {function for function, _ in pending}
     for function, linkage in pending:
@@ -46,22 +49,24 @@ def lower(functions: Iterable[Function], machine: Machine, alias_scopes: bool = 
         defined.update(function.callees)
     names = {function.name for function in defined}
     width = 8 * machine.vector_bytes
+    widths = "" if machine.is_gpu else f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" '
     return "\n".join(
         [
             *unit.lines,
             *(text for name, text in unit.globals.items() if name not in names),
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
-            *unit.metadata.definitions(),
+            f"attributes #0 = {{ nounwind {widths}}}",
+            *unit.metadata.definitions,
             "",
         ]
     )
 
 
 class _Unit:
-    def __init__(self, alias_scopes: bool) -> None:
+    def __init__(self, options: Options) -> None:
         self.lines: list[str] = []
         self.globals: dict[object, str] = {}
-        self.metadata = Metadata(alias_scopes)
+        self.metadata = Metadata(options)
+        self.has_full_inliner = has_full_inliner(options.opt_level)
 
 
 class _FunctionWriter:
@@ -75,8 +80,11 @@ class _FunctionWriter:
     def write(self, linkage: str) -> list[str]:
         function = self.function
         parameters = ", ".join(f"{type_text(p.type)} {self._define(p, p.detail)}" for p in function.parameters)
-        inlining = "alwaysinline" if function.is_inlined else "noinline"
-        self.lines = [f"define {linkage}{type_text(function.returns)} @{function.name}({parameters}) {inlining} #0 {{"]
+        may_inline = linkage and self.unit.has_full_inliner  # never kernels: LLVM is slow on one huge function
+        inlining = "alwaysinline " if function.is_inlined else "" if may_inline else "noinline "
+        attributes = f'#0 "nvvm.reqntid"="{function.threads}"' if function.threads else f"{inlining}#0"
+        linkage += "ptx_kernel " if function.threads else ""
+        self.lines = [f"define {linkage}{type_text(function.returns)} @{function.name}({parameters}) {attributes} {{"]
         self._start("entry")
         for local in function.locals:
             element, count = local.detail
@@ -143,19 +151,19 @@ class _FunctionWriter:
             self._define(loop.counter, loop.counter.detail),
             *map(self._name, (loop.start, loop.stop)),
         )
-        label, before = counter[1:], self.label
+        label, before, type = counter[1:], self.label, loop.counter.type
         if loop.start.op == loop.stop.op == "constant" and loop.start.number < loop.stop.number:
             self._end(f"br label %{label}.body")
         else:
-            self.lines.append(f"  {counter}.any = icmp slt i64 {start}, {stop}")
+            self.lines.append(f"  {counter}.any = icmp slt {type} {start}, {stop}")
             self._end(f"br i1 {counter}.any, label %{label}.body, label %{label}.end")
         self._start(f"{label}.body")
         phi = len(self.lines)
         self.lines.append("")
         self._block(loop.body)
-        self.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{self.label}]"
-        self.lines.append(f"  {counter}.next = add nsw i64 {counter}, 1")
-        self.lines.append(f"  {counter}.more = icmp ne i64 {counter}.next, {stop}")
+        self.lines[phi] = f"  {counter} = phi {type} [{start}, %{before}], [{counter}.next, %{self.label}]"
+        self.lines.append(f"  {counter}.next = add nsw {type} {counter}, 1")
+        self.lines.append(f"  {counter}.more = icmp ne {type} {counter}.next, {stop}")
         self._end(f"br i1 {counter}.more, label %{label}.body, label %{label}.end")
         self._start(f"{label}.end")
 
@@ -195,11 +203,12 @@ class _FunctionWriter:
                 return f"getelementptr {type_text(detail)}, {self._typed(operands[0])}, {self._typed(operands[1])}"
             case "load":
                 tags = self.unit.metadata.tags(self.function, detail, is_load=True)
-                return f"load {type}, {self._typed(operands[0])}, align {value.type.bits // 8}{tags}"
+                return f"load {type}, {self._typed(operands[0])}, align {self._alignment(operands[0], value)}{tags}"
             case "store":
                 address, stored = operands
                 tags = self.unit.metadata.tags(self.function, detail, is_load=False)
-                return f"store {self._typed(stored)}, {self._typed(address)}, align {stored.type.bits // 8}{tags}"
+                alignment = self._alignment(address, stored)
+                return f"store {self._typed(stored)}, {self._typed(address)}, align {alignment}{tags}"
             case "get":
                 return f"load {type}, {self._typed(operands[0])}"
             case "set":
@@ -223,19 +232,38 @@ class _FunctionWriter:
                 return f"insertelement {type} {partial}, {self._typed(operands[-1])}, i64 {len(operands) - 1}"
             case "gather":
                 addresses = f"{type_text(operands[0].type)} align {value.type.bits // 8} {self._name(operands[0])}"
+                tags = self.unit.metadata.tags(self.function, detail._replace(is_invariant=False), is_load=True)
                 everywhere = f"<{value.type.lanes} x i1> splat (i1 true)"
-                return f"call {type} @llvm.masked.gather({addresses}, {everywhere}, {type} poison)"
+                return f"call {type} @llvm.masked.gather({addresses}, {everywhere}, {type} poison){tags}"
             case "call":
                 name = detail.name if isinstance(detail, Function) else detail
                 types = ", ".join(type_text(operand.type) for operand in operands)
                 self.unit.globals.setdefault(name, f"declare {type} @{name}({types})")
                 return f"call {type} @{name}({', '.join(map(self._typed, operands))})"
+            case "shared" | "static":  # a GPU kernel's memory: its block's, and a word that lasts between launches
+                name, size = f"@{self.function.name}_{op}", self.function.shared_bytes if op == "shared" else 4
+                space, initial = ("addrspace(3)", "undef") if op == "shared" else ("addrspace(1)", "zeroinitializer")
+                self.unit.globals[name] = f"{name} = internal {space} global [{size} x i8] {initial}, align 16"
+                return f"addrspacecast ptr {space} {name} to ptr"
+            case "atomic" if detail == "load":
+                return f'load atomic {type}, {self._typed(operands[0])} syncscope("device") monotonic, align 4'
+            case "atomic":
+                return f'atomicrmw {detail} {", ".join(map(self._typed, operands))} syncscope("device") monotonic'
             case "return":
                 self.has_returned = True
                 return f"ret {self._typed(operands[0])}"
         raise AssertionError(f"no lowering for {op}")
 
+    def _alignment(self, address: Value, moved: Value) -> int:
+        """A GPU moves a vector in one instruction only if it is known to be aligned."""
+        element, multiple = moved.type.bits // 8, KERNEL_ALIGNMENT if self.function.threads else 1
+        while multiple > element and address.op == "offset":
+            size, (address, step) = address.detail.bits // 8, address.operands
+            factor = (step.operands[1] if step.op == "mul" else step).number
+            multiple = math.gcd(multiple, size * (1 if factor is None else factor))
+        return max(element, multiple) if moved.type.lanes > 1 and address.op in ("parameter", "shared") else element
+
     def _step(self, text: str) -> str:
-        name = f"%step.{len(self.lines)}"
+        name = f"%partial.{len(self.lines)}"
         self.lines.append(f"  {name} = {text}")
         return name

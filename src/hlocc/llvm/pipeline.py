@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
-from hlocc.llvm import host, worker
+from hlocc.llvm import host, levels, worker
 from hlocc.llvm.target import create_target_machine
 from hlocc.machine import Machine
 from hlocc.options import Options
@@ -21,9 +21,6 @@ from hlocc.options import Options
 _POINTER_BYTES = 8
 _MAX_WORKERS = 16  # one Python thread cannot write units fast enough for more
 
-# Tuned code has its addresses and its order of instructions already. These passes take a quarter of LLVM's time,
-# and the schedulers undo the interleaving that hides latency.
-_TUNED_FLAGS = {"disable-lsr": True, "enable-misched": False, "disable-post-ra": True}
 _flag_lock = threading.Lock()
 _tuned_compiles = 0
 
@@ -64,31 +61,35 @@ def object_code(unit: str, machine: Machine, options: Options) -> bytes:
     return _produce(unit, machine, options, worker.OBJECT)
 
 
-@functools.cache
 def header(machine: Machine) -> str:
     """The lines that make a unit a whole module for `machine`."""
+    return f'target datalayout = "{data_layout(machine)}"\ntarget triple = "{machine.triple}"\n'
+
+
+@functools.cache
+def data_layout(machine: Machine) -> str:
     with _borrow_target(machine) as target:
-        return f'target datalayout = "{target.target_data}"\ntarget triple = "{machine.triple}"\n'
+        return str(target.target_data)
 
 
 @contextmanager
 def _tuned_flags(options: Options) -> Iterator[None]:
     """LLVM's flags hold for the whole process, which may have other users of LLVM, so they are put back after."""
     global _tuned_compiles
-    step = int(options.schedule == "tuned" and options.opt_level is None)
+    step = int(levels.takes_tuned_flags(options))
     try:
         with _flag_lock:
             _tuned_compiles += step
             if step and _tuned_compiles == 1:
-                for name, value in _TUNED_FLAGS.items():
-                    llvm.set_option("hlocc", f"-{name}={value:d}")
+                for flag in levels.TUNED_FLAGS:
+                    llvm.set_option("hlocc", flag)
         yield
     finally:
         with _flag_lock:
             _tuned_compiles -= step
             if step and not _tuned_compiles:
-                for name, value in _TUNED_FLAGS.items():
-                    llvm.set_option("hlocc", f"-{name}={not value:d}")
+                for flag in levels.UNTUNED_FLAGS:
+                    llvm.set_option("hlocc", flag)
 
 
 def _produce(unit: str, machine: Machine, options: Options, product: int) -> bytes:
@@ -101,20 +102,12 @@ def _produce(unit: str, machine: Machine, options: Options, product: int) -> byt
 def _job(unit: str, machine: Machine, options: Options, product: int) -> ctypes.Structure:
     level = worker.SHORT_PIPELINE if options.opt_level is None else options.opt_level
     text = (header(machine) + unit).encode()
-    return worker.Job(text=text, tuning=_address(_tuning(level)), level=level, product=product)
+    return worker.Job(text=text, tuning=_address(levels.tuning(options.opt_level)), level=level, product=product)
 
 
 def _run(job_address: int, machine: Machine) -> None:
     with _borrow_target(machine) as target:
         worker.functions().run_job(_address(target), job_address)
-
-
-@functools.cache
-def _tuning(level: int) -> llvm.PipelineTuningOptions:
-    tuning = llvm.create_pipeline_tuning_options(max(level, 0))
-    tuning.loop_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = level >= 1
-    tuning.slp_vectorization = level >= 2
-    return tuning
 
 
 def _address(reference: llvm.ffi.ObjectRef) -> int | None:

@@ -22,12 +22,24 @@ _INSTRUCTION_SETS = {
         avx512ifma avx512vnni avx512bitalg avx512vpopcntdq avx512bf16 avx512fp16 avx10.2 egpr ndd""",
     "aarch64": "lse fullfp16 dotprod i8mm bf16 sve sve2",
 }
+# What to take away so that nothing newer is left. LLVM takes away whatever builds on these, too.
+_BEYOND_ISA = {
+    "x86_64": {
+        "SSE4_2": "-avx",
+        "AVX": "-avx2,-fma",
+        "AVX2": "-avx512f,-avxvnni",
+        "AVX512": "-avx512vnni,-avx512bf16,-avx512fp16",
+        "AVX512_VNNI": "-avx512bf16,-avx512fp16",
+        "AVX512_BF16": "-avx512fp16",
+    },
+    "aarch64": {"NEON": "-sve", "SVE": "-sve2"},
+}
 _BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 def machine_for(options: Options) -> Machine:
     threads = options.threads or min(host.usable_cores(), MAX_THREADS)
-    return _machine(options.triple, options.cpu, options.features, threads)
+    return _machine(options.triple, options.cpu, options.features, options.max_isa, threads, options.schedule)
 
 
 def architecture(triple: str) -> str:
@@ -61,13 +73,16 @@ def _host() -> tuple[str, str, str]:
 
 
 @functools.cache
-def _machine(triple: str | None, cpu: str | None, changes: str, threads: int) -> Machine:
+def _machine(
+    triple: str | None, cpu: str | None, changes: str, max_isa: str | None, threads: int, schedule: str
+) -> Machine:
     host_triple, host_cpu, host_features = _host()
     triple = triple or host_triple
     if architecture(triple) not in _INSTRUCTION_SETS:
         raise OptionError(f"cannot compile for the triple {triple}", hint="the architectures are x86_64 and aarch64")
     is_host = cpu in (None, "native") and architecture(triple) == architecture(host_triple)
     cpu, features = (host_cpu, host_features) if is_host else (cpu or _BASELINE_CPU[architecture(triple)], "")
+    changes = ",".join(filter(None, [changes, _BEYOND_ISA[architecture(triple)].get(max_isa or "")]))
     if changes or not is_host or triple != host_triple:
         features = _spell_out(triple, cpu, f"{features},{changes}".strip(","))
 
@@ -86,6 +101,7 @@ def _machine(triple: str | None, cpu: str | None, changes: str, threads: int) ->
         l1_bytes=caches.get(1, 32 * 1024),
         l2_bytes=caches.get(2, 512 * 1024),
         threads=threads,
+        is_branch_free=schedule == "plain",
     )
 
 

@@ -28,3 +28,20 @@ def expand(text: str, *structures: type[ctypes.Structure]) -> str:
     for line in text.splitlines():
         lines.append(_FIELD.sub(address, line))
     return "\n".join(lines) + "\n"
+
+
+def each(name: str, count: str, body: str) -> str:
+    """IR that runs `body` with `%name` going from 0 up to `count`. The body may skip to `%name.next`."""
+    return f"""  br label %{name}.start
+{name}.start:
+  br label %{name}.test
+{name}.test:
+  %{name} = phi i64 [0, %{name}.start], [%{name}.following, %{name}.next]
+  %{name}.more = icmp ult i64 %{name}, {count}
+  br i1 %{name}.more, label %{name}.body, label %{name}.done
+{name}.body:{body}
+  br label %{name}.next
+{name}.next:
+  %{name}.following = add i64 %{name}, 1
+  br label %{name}.test
+{name}.done:"""

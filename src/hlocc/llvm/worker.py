@@ -17,6 +17,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from hlocc.llvm import jit
+from hlocc.llvm.levels import SHORT_PASSES
 from hlocc.llvm.target import create_target_machine
 from hlocc.llvm.template import expand, structure
 
@@ -34,6 +35,8 @@ Job = structure(
 )
 Worker = structure("Worker", target=c_void_p, queue=c_int64)  # a TargetMachine, and a pipe of pointers to jobs
 
+_DECLARE_SHORT_PASSES = "\n".join(f"declare void @{name}(ptr)" for name in SHORT_PASSES)
+_ADD_SHORT_PASSES = "\n".join(f"  call void @{name}(ptr %passes)" for name in SHORT_PASSES)
 _SOURCE = f"""
 declare ptr @LLVMPY_ContextCreate()
 declare void @LLVMPY_ContextDispose(ptr)
@@ -44,11 +47,7 @@ declare ptr @LLVMPY_CreatePassBuilder(ptr, ptr)
 declare void @LLVMPY_DisposePassBuilder(ptr)
 declare ptr @LLVMPY_buildPerModuleDefaultPipeline(ptr, i32)
 declare ptr @LLVMPY_CreateNewModulePassManager()
-declare void @LLVMPY_module_AddAlwaysInlinerPass(ptr)
-declare void @LLVMPY_module_AddGlobalDCEPass(ptr)
-declare void @LLVMPY_module_AddSROAPass(ptr)
-declare void @LLVMPY_module_AddInstCombinePass(ptr)
-declare void @LLVMPY_module_AddSimplifyCFGPass(ptr)
+{_DECLARE_SHORT_PASSES}
 declare void @LLVMPY_RunNewModulePassManager(ptr, ptr, ptr)
 declare void @LLVMPY_DisposeNewModulePassManger(ptr)
 declare void @LLVMPY_PrintModuleToString(ptr, ptr)
@@ -60,15 +59,25 @@ define internal ptr @create_pipeline(ptr %builder, i32 %level) {{
   br i1 %is_short, label %short, label %standard
 short:
   %passes = call ptr @LLVMPY_CreateNewModulePassManager()
-  call void @LLVMPY_module_AddAlwaysInlinerPass(ptr %passes)
-  call void @LLVMPY_module_AddGlobalDCEPass(ptr %passes)
-  call void @LLVMPY_module_AddSROAPass(ptr %passes)
-  call void @LLVMPY_module_AddInstCombinePass(ptr %passes)
-  call void @LLVMPY_module_AddSimplifyCFGPass(ptr %passes)
+{_ADD_SHORT_PASSES}
   ret ptr %passes
 standard:
   %default = call ptr @LLVMPY_buildPerModuleDefaultPipeline(ptr %builder, i32 %level)
   ret ptr %default
+}}
+
+; Leaves a message only if the module is broken.
+define internal i1 @verify(ptr %module, ptr %job) {{
+  %status = call i32 @LLVMPY_VerifyModule(ptr %module, ptr Job(%job).message)
+  %is_valid = icmp eq i32 %status, 0
+  br i1 %is_valid, label %valid, label %done
+valid:
+  %empty_report = load ptr, ptr Job(%job).message
+  call void @LLVMPY_DisposeString(ptr %empty_report)
+  store ptr null, ptr Job(%job).message
+  br label %done
+done:
+  ret i1 %is_valid
 }}
 
 define void @run_job(ptr %target, ptr %job) {{
@@ -78,9 +87,8 @@ define void @run_job(ptr %target, ptr %job) {{
   %unreadable = icmp eq ptr %module, null
   br i1 %unreadable, label %done, label %verify
 verify:
-  %broken = call i32 @LLVMPY_VerifyModule(ptr %module, ptr Job(%job).message)
-  %is_broken = icmp ne i32 %broken, 0
-  br i1 %is_broken, label %done, label %optimize
+  %is_valid = call i1 @verify(ptr %module, ptr %job)
+  br i1 %is_valid, label %optimize, label %done
 optimize:
   %tuning = load ptr, ptr Job(%job).tuning
   %level = load i32, ptr Job(%job).level
@@ -89,6 +97,9 @@ optimize:
   call void @LLVMPY_RunNewModulePassManager(ptr %passes, ptr %module, ptr %builder)
   call void @LLVMPY_DisposeNewModulePassManger(ptr %passes)
   call void @LLVMPY_DisposePassBuilder(ptr %builder)
+  %is_still_valid = call i1 @verify(ptr %module, ptr %job)
+  br i1 %is_still_valid, label %produce, label %done
+produce:
   %product = load i32, ptr Job(%job).product
   %wants_text = icmp eq i32 %product, {TEXT}
   br i1 %wants_text, label %print, label %emit
@@ -96,9 +107,6 @@ print:
   call void @LLVMPY_PrintModuleToString(ptr %module, ptr Job(%job).result)
   br label %done
 emit:
-  %empty_report = load ptr, ptr Job(%job).message
-  call void @LLVMPY_DisposeString(ptr %empty_report)
-  store ptr null, ptr Job(%job).message
   %buffer = call ptr @LLVMPY_TargetMachineEmitToMemory(ptr %target, ptr %module, i32 %product, ptr Job(%job).message)
   store ptr %buffer, ptr Job(%job).result
   br label %done

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Collection
+from functools import partial
 
-from hlocc.hlo.graph import Module
+from hlocc.dump import Dump
+from hlocc.hlo.graph import Computation, Module
+from hlocc.hlo.printer import to_text
 from hlocc.passes.arithmetic import ARITHMETIC
 from hlocc.passes.canonical import CANONICAL, EMPTY
 from hlocc.passes.control import CONTROL, has_control_flow
@@ -16,14 +21,38 @@ from hlocc.passes.movement import MOVEMENT
 from hlocc.passes.rewrite import RuleSet, rewrite_module
 from hlocc.passes.sorting import mark_extents_read
 
-SIMPLIFY = RuleSet(
-    EMPTY, EXPANSIONS, MOVEMENT, ARITHMETIC, CONTROL, IDIOMS, CONVOLUTIONS, CANONICAL, inlines_calls=True
-)
+_RULES = EMPTY, EXPANSIONS, MOVEMENT, ARITHMETIC, CONTROL, IDIOMS, CONVOLUTIONS, CANONICAL
+SIMPLIFY = RuleSet(*_RULES, inlines_calls=True)
+_WITHOUT_ARITHMETIC = RuleSet(*(rules for rules in _RULES if rules is not ARITHMETIC), inlines_calls=True)
 
 
-def optimize(module: Module) -> Module:
+class Runner:
+    """Runs passes by name, save the disabled ones, and dumps the module after each that changed it."""
+
+    def __init__(self, disabled: Collection[str] = (), dump: Dump | None = None) -> None:
+        self.disabled, self._dump = disabled, dump
+        self._numbers = itertools.count(1)
+
+    def on_module(self, name: str, apply: Callable[[Module], Module], module: Module) -> Module:
+        if name in self.disabled:
+            return module
+        result = apply(module)
+        if self._dump and (text := to_text(result)) != to_text(module):
+            self._dump.write(f"{next(self._numbers):02}.after_{name}.txt", text)
+        return result
+
+    def on_entry(self, name: str, apply: Callable[[Computation], Computation], module: Module) -> Module:
+        return self.on_module(name, lambda old: dataclasses.replace(old, entry=apply(old.entry)), module)
+
+
+def optimize(module: Module, runner: Runner | None = None) -> Module:
     """A module of core instructions, without calls, whose entry takes and gives arrays as they lie in memory."""
-    module = rewrite_module(prepare(physical_entry(module)), SIMPLIFY)
+    run = runner or Runner()
+    simplify = partial(rewrite_module, rules=_WITHOUT_ARITHMETIC if "arithmetic" in run.disabled else SIMPLIFY)
+    module = run.on_module("physical-entry", physical_entry, module)
+    module = run.on_module("prepare", prepare, module)
+    module = run.on_module("simplify", simplify, module)
     if has_control_flow(module.entry):
-        module = rewrite_module(dataclasses.replace(module, entry=tidy_control_flow(module.entry)), SIMPLIFY)
-    return dataclasses.replace(module, entry=mark_extents_read(module.entry))
+        module = run.on_entry("tidy-control-flow", tidy_control_flow, module)
+        module = run.on_module("simplify", simplify, module)
+    return run.on_entry("mark-extents-read", mark_extents_read, module)

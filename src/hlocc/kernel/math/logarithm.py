@@ -79,6 +79,8 @@ def _log_of_any(b: Builder, x: Value) -> Value:
 
 
 def log(b: Builder, x: Value) -> Value:
+    if b.machine.is_branch_free:
+        return _log_of_any(b, x)
     n, near_one = _split(b, x)
     is_unusual = _is_unusual(b, x, 2 * exponent_bias(x))
     return b.patch(_assemble(b, n, near_one - 1), is_unusual, lambda: _log_of_any(b, x))

@@ -16,6 +16,8 @@ def out_of_line(body: Body) -> Body:
 
     @wraps(body)
     def call(b: Builder, *arguments: Value) -> Value:
+        if b.machine.is_branch_free:
+            return body(b, *b.unify(*arguments))
         return _call_in_pieces(b, body, max(1, 8 * b.machine.vector_bytes // arguments[0].type.bits), arguments)
 
     return call

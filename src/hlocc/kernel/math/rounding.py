@@ -53,7 +53,7 @@ def remainder(b: Builder, x: Value, y: Value) -> Value:
     left = b.multiply_add(-quotient, divisor, dividend)
     usual = b.select(b.compare("olt", left, 0), left + divisor, left)
     is_hard = b.compare("uge", quotient, 2.0 ** fraction_bits(x)) | b.compare("oeq", divisor, math.inf)
-    return with_sign_of(b, b.patch(usual, is_hard, lambda: _long_remainder(b, dividend, divisor)), x)
+    return with_sign_of(b, b.patch(usual, is_hard, lambda: _long_remainder(b, dividend, divisor), is_long=True), x)
 
 
 def _significand_and_exponent(b: Builder, x: Value) -> tuple[Value, Value]:

@@ -42,7 +42,7 @@ def tan(b: Builder, x: Value) -> Value:
     else:
         quadrant, r, is_hard = _reduce(b, x)
         usual = _keep_zero(b, _tangent_in(b, quadrant, r), x)
-    return b.patch(usual, is_hard, lambda: _hard_tangent(b, x))
+    return b.patch(usual, is_hard, lambda: _hard_tangent(b, x), is_long=True)
 
 
 def _sine(b: Builder, x: Value, quarter_turns: int) -> Value:
@@ -53,7 +53,7 @@ def _sine(b: Builder, x: Value, quarter_turns: int) -> Value:
         quadrant, r, is_hard = _reduce(b, x)
         usual = _sine_in(b, quadrant + quarter_turns, r)
         usual = usual if quarter_turns else _keep_zero(b, usual, x)
-    return b.patch(usual, is_hard, lambda: _hard_sine(b, x, b.constant(x.type.as_integer, quarter_turns)))
+    return b.patch(usual, is_hard, lambda: _hard_sine(b, x, b.constant(x.type.as_integer, quarter_turns)), is_long=True)
 
 
 @lane_by_lane

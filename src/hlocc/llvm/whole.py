@@ -1,0 +1,121 @@
+"""The program as one LLVM module, for those who look at it or change it: listings, hooks, flags, Polly and dumps."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from hlocc.dump import Dump
+from hlocc.errors import Error
+from hlocc.kernel.ir import Function
+from hlocc.llvm import flags, libm, pipeline, polly, tools
+from hlocc.llvm.child import Request
+from hlocc.llvm.lower import lower
+from hlocc.machine import Machine
+from hlocc.options import Hook, Options
+
+
+class WholeModule:
+    """The stages of the usual pipeline, each worked out when it is first asked for."""
+
+    def __init__(self, functions: Iterable[Function], machine: Machine, options: Options) -> None:
+        self.functions, self.machine, self.options = list(functions), machine, options
+        self._unit = lower(self.functions, machine, options)
+        self.text = pipeline.header(machine) + self._unit
+
+    @cached_property
+    def optimized_text(self) -> str:
+        return pipeline.optimized_text(self._unit, self.machine, self.options)
+
+    @cached_property
+    def assembly(self) -> str:
+        return pipeline.assembly(self._unit, self.machine, self.options)
+
+    @cached_property
+    def object_code(self) -> bytes:
+        return pipeline.object_code(self._unit, self.machine, self.options)
+
+
+class OpenModule(WholeModule):
+    """The same stages with the user's hooks, flags and dumps. Hooks run here, once; LLVM runs in other processes."""
+
+    def __init__(self, functions: Iterable[Function], machine: Machine, options: Options, dump: Dump | None) -> None:
+        self._flags = flags.check(options)
+        super().__init__(functions, machine, options)
+        self._write = dump.write if dump else lambda what, content: None
+
+    @cached_property
+    def optimized_text(self) -> str:
+        module = self._parse(self.text, "hlocc wrote")
+        module = self._hook(self.options.pre_optimization_hook, "pre_optimization_hook", module)
+        self._write("ir-no-opt.ll", str(module))
+        if not self.machine.is_gpu:
+            libm.replace_calls(module, self.machine)
+        if self.options.opt_level == 1:
+            _hold_back_inliner(module)
+
+        if self._flags.opt:
+            outcome = tools.run_opt(self._flags.opt, str(module), self.machine, self.options)
+        else:
+            outcome = self._run("optimized", str(module))
+        self._write("llvm-passes.txt", outcome.times)
+        module = self._parse(outcome.product.decode(), "LLVM's passes left")
+        if self.options.uses_polly:
+            nests = {function.name: function.subject for function in self.functions if function.subject}
+            sys.stderr.write(polly.report(module, outcome.remarks, nests))
+            polly.load_runtime(module)
+
+        text = str(self._hook(self.options.post_optimization_hook, "post_optimization_hook", module))
+        self._write("ir-with-opt.ll", text)
+        return text
+
+    @cached_property
+    def assembly(self) -> str:
+        return self._run("assembly", self.optimized_text).product.decode()
+
+    @cached_property
+    def object_code(self) -> bytes:
+        code, times, _ = self._run("object", self.optimized_text)
+        if self.options.dump_to:
+            self._write("obj-file.o", code)
+            self._write("obj-file.s", self.assembly)
+            self._write("llvm-codegen-passes.txt", times)
+        return code
+
+    def _run(self, product: str, text: str) -> tools.Outcome:
+        target = self.machine.triple, self.machine.cpu, self.machine.features
+        return tools.run_llvmlite(Request(product, self._flags.llvmlite, target, self.options.opt_level), text)
+
+    def _hook(self, hook: Hook | None, name: str, module: llvm.ModuleRef) -> llvm.ModuleRef:
+        if not hook:
+            return module
+        replacement = hook(module)
+        if not isinstance(replacement, llvm.ModuleRef | ir.Module | str | None):
+            raise Error(
+                f"{name} returned a {type(replacement).__name__}", hint="return an LLVM module, its text or None"
+            )
+        module = self._parse(str(module if replacement is None else replacement), f"{name} left")
+        entry = self.functions[-1].name
+        if not any(function.name == entry and not function.is_declaration for function in module.functions):
+            raise Error(f"the module that {name} left does not define @{entry}")
+        return module
+
+    def _parse(self, text: str, origin: str) -> llvm.ModuleRef:
+        try:
+            module = llvm.parse_assembly(text, llvm.create_context())
+            module.verify()
+        except RuntimeError as error:
+            raise Error(f"the LLVM IR that {origin} is not valid:\n{str(error).strip()}") from None
+        module.name = "hlocc"
+        module.triple, module.data_layout = self.machine.triple, pipeline.data_layout(self.machine)
+        return module
+
+
+def _hold_back_inliner(module: llvm.ModuleRef) -> None:
+    for function in module.functions:
+        if not function.is_declaration and b"alwaysinline" not in b" ".join(function.attributes).split():
+            function.add_function_attribute("noinline")
