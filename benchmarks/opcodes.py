@@ -134,8 +134,8 @@ def arguments(type_name, size):
     return x.astype(TYPES[type_name]), y.astype(TYPES[type_name]), rng.integers(0, side, side, dtype=np.int32)
 
 
-def seconds_per_call(call):
-    time.sleep(0.002)  # the other side's spinning workers go to sleep
+def seconds_per_call(call, pause=0.002):
+    """The median. After the calls it pauses, while their spinning workers go to sleep."""
     samples = []
     while sum(samples) < 0.015 or len(samples) < (3 if sum(samples) > 0.06 else 5):
         start = time.perf_counter()
@@ -143,6 +143,7 @@ def seconds_per_call(call):
         samples.append(time.perf_counter() - start)
         if samples[0] > 0.3:
             break
+    time.sleep(pause)
     return statistics.median(samples)
 
 

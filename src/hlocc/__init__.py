@@ -10,16 +10,18 @@ from hlocc.errors import Error
 if TYPE_CHECKING:
     from hlocc.compiler import compile
     from hlocc.jax.jit import jit
+    from hlocc.libraries.loading import load
     from hlocc.reference.front import evaluate
     from hlocc.runtime.symbols import register_custom_call
 
-__all__ = ["Error", "compile", "evaluate", "jit", "register_custom_call"]
+__all__ = ["Error", "compile", "evaluate", "jit", "load", "register_custom_call"]
 
 # Imported on first use, as NumPy, LLVM and JAX are slow to load.
 _HOMES = {
     "compile": "hlocc.compiler",
     "evaluate": "hlocc.reference.front",
     "jit": "hlocc.jax.jit",
+    "load": "hlocc.libraries.loading",
     "register_custom_call": "hlocc.runtime.symbols",
 }
 

@@ -7,7 +7,7 @@ import math
 
 from hlocc.cpu.space import Axis, Space
 from hlocc.cpu.tile import Tile
-from hlocc.fusion.packing import panel_vectors
+from hlocc.fusion.packing import panel_vectors, vector_factor
 from hlocc.fusion.placement import panel_width
 
 DEPTH = 384  # terms that one pass takes: a panel that deep about fills L1
@@ -18,21 +18,21 @@ def plan_microkernel(tile: Tile, space: Space) -> list[Axis] | None:
     """The axes from the outermost loop inwards, or None if this tile is only one column wide."""
     machine, root = tile.b.machine, tile.stage.roots[0]
     width = tile.width
-    along = root.at[root.instruction["vector_dimension"]].substitute(space.coordinates).variables
-    vector = next((axis for axis in space.axes if axis.variable in along), None)
+    variable, factor = vector_factor(tile.stage)
+    vector = next((axis for axis in space.axes if axis.variable in space.coordinates[variable].variables), None)
     if not vector:
         return None
     space.split_divided_axes(keep=vector)
     space.merge_contiguous_axes(keep=vector)
-    factors = [access.position for access in space.accesses if not access.is_store]
-    columns = [position for position in factors if vector.variable in position.variables]
+    loads = (access for access in space.accesses if not access.is_store)
+    columns = [access.position for access in loads if space.lane_stride(access, vector, width) != 0]
     kept = [axis for axis in space.axes if not axis.is_reduced and axis is not vector]
     batch = [axis for axis in kept if any(axis.variable in position.variables for position in columns)]
     rows = [axis for axis in kept if axis not in batch]
     reduced = [axis for axis in space.axes if axis.is_reduced]
 
     registers = machine.vector_registers - (2 if machine.has_fma else 3)
-    panel = max(panel_width(load.array.shape) for load in tile.stage.loads) if tile.stage.loads else 0
+    panel = panel_width(factor.array.shape)
     vectors = min(panel // width or panel_vectors(machine), math.ceil(vector.extent / width))
     jammed = min(reversed(rows), key=lambda axis: _row_block(axis.extent, vectors, registers)[0], default=None)
     height = _row_block(jammed.extent, vectors, registers)[1] if jammed else 1

@@ -23,6 +23,7 @@ from hlocc.kernel.indices import lane_of, vector_runs
 from hlocc.kernel.ir import Value
 
 LONG_SUM = 64  # terms in one lane, beyond which a float sum is taken in blocks
+LONG_PLAIN_PRODUCT = 4096  # terms; up to here a plain contraction keeps the one total that Polly can reorder around
 
 
 class Total(NamedTuple):
@@ -190,6 +191,9 @@ class _Nest:
 
     def _may_block(self) -> bool:
         stage = self.tile.stage
+        is_product = all(root.instruction.opcode in ("dot", "convolution") for root in self.reductions)
+        if self.tile.is_plain and is_product and self.space.terms <= LONG_PLAIN_PRODUCT:
+            return False
         sums = (root.instruction for root in self.reductions if reducing_opcode(root.instruction) == "add")
         return stage.kind is Kind.LOOP and not stage.whole and any(total.dtype.is_float for total in sums)
 

@@ -11,9 +11,7 @@ from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost
 from hlocc.fusion.stage import Kind
 from hlocc.fusion.staging import TINY
-from hlocc.index.expr import Variable
 from hlocc.kernel.access import MAX_SHUFFLED_STRIDE
-from hlocc.kernel.indices import lane_of
 
 CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolling make
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
@@ -74,6 +72,8 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     kept = [axis for axis in space.axes if not axis.is_reduced and axis is not vector]
     reduced = [axis for axis in space.axes if axis.is_reduced and axis is not vector]
     outer = sorted((axis for axis in kept if axis.jam == 1), key=lambda axis: axis is across)
+    if len(outer) > 1 and not across and _scatters_stores(space, *outer[-2:]):
+        outer[-2:] = reversed(outer[-2:])
     jammed = [axis for axis in kept if axis.jam > 1]
     if vector.is_reduced:
         return [*outer, *jammed, *sorted([*reduced, vector], key=lambda axis: (axis.jam > 1, axis is vector))]
@@ -81,6 +81,13 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
         reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
     return [*outer, vector, *jammed, *reduced]
+
+
+def _scatters_stores(space: Space, outer: Axis, inner: Axis) -> bool:
+    """Whether exchanging two loops would make stores run on, for the price of a few more streams of loads."""
+    stores = [access.position for access in space.accesses if access.is_store]
+    is_reversed = all(abs(at.stride(inner.variable) or 0) > abs(at.stride(outer.variable) or 0) for at in stores)
+    return is_reversed and outer.extent <= 4 * STREAMS and inner.extent > 8
 
 
 def _unroll_if_small(space: Space, vector: Axis | None, width: int, body: int) -> bool:
@@ -126,7 +133,7 @@ def _cost(space: Space, vector: Axis | None, width: int, body: int) -> float:
     across = _transposed_axis(space, vector, width)
     extra = 0.0
     for access in space.accesses:
-        stride = _lane_stride(access, vector, lanes)
+        stride = space.lane_stride(access, vector, lanes)
         if stride is None:
             penalty = 2.0 * lanes
         elif abs(stride) <= 1:
@@ -140,14 +147,6 @@ def _cost(space: Space, vector: Axis | None, width: int, body: int) -> float:
         extra += penalty / space.terms if access.is_total else penalty
     folds = space.points / space.terms * 3 * lanes.bit_length() if vector.is_reduced else 0
     return vectors * (body + extra) + folds
-
-
-def _lane_stride(access: Access, vector: Axis, lanes: int) -> int | None:
-    """The distance between lanes. It can be constant within each vector though it is not along the whole axis."""
-    if (stride := access.position.stride(vector.variable)) is not None:
-        return stride
-    block, lane = Variable("block", 0, vector.variable.high // lanes), lane_of(lanes)
-    return access.position.substitute({vector.variable: block.expr * lanes + lane.expr}).stride(lane)
 
 
 def _reads_across(access: Access, vector: Axis, across: Axis) -> bool:

@@ -37,6 +37,8 @@ class _Scan:
         self.is_backwards = (scan_of(self.scan) or (0, False))[1]
 
     def _combine(self, x: Value, y: Value) -> Value:
+        """`x` is from the elements met first."""
+        x, y = (y, x) if self.is_backwards else (x, y)
         return self.tile.generator.combine(self.scan, [x], [y])[0]
 
     def emit(self, along: int, lanes: int) -> None:

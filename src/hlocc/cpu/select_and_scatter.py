@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from hlocc.cpu.tile import Tile
-from hlocc.fusion import indexing
 from hlocc.fusion.tiles import Point, at_point
-from hlocc.index import flat
-from hlocc.index.expr import Expr, Index
-from hlocc.kernel.ir import I1, I32, Value
-
-MAX_UNROLLED_WINDOW = 9
+from hlocc.index.expr import Expr
+from hlocc.kernel.selection import Window
 
 
 def emit_select_and_scatter(tile: Tile) -> None:
@@ -31,7 +26,7 @@ def emit_select_and_scatter(tile: Tile) -> None:
                 tile.memory.store(tile.views[root.instruction], at_point(root.at, outer | inner | here), initial)
         with tile.loops([p for p in still if p not in outside]) as inner, _windows(tile) as window:
             for here, width in tile.vectors(vector, lanes):
-                _Window(tile, outer | inner | here, window, width).emit()
+                _scatter(tile, outer | inner | here, window, width)
 
 
 @contextmanager
@@ -46,52 +41,13 @@ def _windows(tile: Tile) -> Iterator[dict[int, Expr]]:
         }
 
 
-class _Window:
-    def __init__(self, tile: Tile, point: Point, window: dict[int, Expr], width: int) -> None:
-        self.tile, self.b, self.width = tile, tile.b, width
-        root = tile.stage.roots[0]
-        self.instruction = root.instruction
-        self.source = tuple(window[d] if d in window else i.substitute(point) for d, i in enumerate(root.at))
-
-    def emit(self) -> None:
-        b, generator, memory = self.b, self.tile.generator, self.tile.memory
-        operand, source, initial = self.instruction.operands
-        best = b.variable(b.splat(generator.element(initial, ()), self.width))
-        winner = b.variable(b.constant(I32.with_lanes(self.width), -1))
-        is_first = b.variable(b.constant(I1, 1))
-        for number, index in self._candidates():
-            value = generator.element(operand, index)
-            stays = generator.apply(self.instruction["select"], [best.get(), value])[0] & ~is_first.get()
-            best.set(b.select(stays, best.get(), value))
-            winner.set(b.select(stays, winner.get(), number))
-            is_first.set(b.constant(I1, 0))
-
-        update, view = generator.element(source, self.source), self.tile.views[self.instruction]
-        for number, index in self._candidates():
-            old = memory.load(view, index)
-            (new,) = generator.apply(self.instruction["scatter"], [old, update])
-            memory.store(view, index, b.select(b.compare("eq", winner.get(), number), new, old))
-
-    def _candidates(self) -> Iterator[tuple[Value, Index]]:
-        """Each element of the window that is not padding, with its number."""
-        sizes = tuple(window.size for window in self.instruction["window"])
-        if math.prod(sizes) <= MAX_UNROLLED_WINDOW:
-            for tap in indexing.points(sizes):
-                yield from self._if_inside(tap, sizes)
-        else:
-            with self.tile.indices.loop("tap", 0, math.prod(sizes)) as number:
-                yield from self._if_inside(flat.unflatten(number, sizes), sizes)
-
-    def _if_inside(self, tap: Index, sizes: tuple[int, ...]) -> Iterator[tuple[Value, Index]]:
-        b, indices, dims = self.b, self.tile.indices, self.instruction.dims
-        steps = zip(self.source, tap, self.instruction["window"], strict=True)
-        index = [i * window.stride + k - window.low for i, k, window in steps]
-        inside = b.constant(I1, 1)
-        for i, n in zip(index, dims, strict=True):
-            if i.low < 0 or i.high >= n:
-                inside &= b.compare("ult", indices.value(i), n)
-        number = b.resize(indices.value(flat.flatten(tap, sizes)), I32, signed=False)
-        with ExitStack() as stack:
-            if inside.op != "constant" or not inside.number:
-                stack.enter_context(b.when(inside))
-            yield number, tuple(i.clamp(0, n - 1) for i, n in zip(index, dims, strict=True))
+def _scatter(tile: Tile, point: Point, sliding: dict[int, Expr], width: int) -> None:
+    b, generator, root = tile.b, tile.generator, tile.stage.roots[0]
+    instruction, view = root.instruction, tile.views[root.instruction]
+    source = tuple(sliding[d] if d in sliding else i.substitute(point) for d, i in enumerate(root.at))
+    window = Window(generator, instruction, source)
+    winner, update = window.winner(width), generator.element(instruction.operands[1], source)
+    for number, index in window.candidates():
+        old = tile.memory.load(view, index)
+        (new,) = generator.apply(instruction["scatter"], [old, update])
+        tile.memory.store(view, index, b.select(b.compare("eq", winner, number), new, old))

@@ -11,6 +11,7 @@ from hlocc.cpu.tile import Tile
 from hlocc.fusion.tiles import Point, Span
 from hlocc.index.expr import Expr, Quotient, Remainder, Variable
 from hlocc.index.flat import rejoin
+from hlocc.kernel.indices import lane_of
 
 
 @dataclass(eq=False)
@@ -75,11 +76,19 @@ class Space:
     def terms(self) -> int:
         return math.prod(axis.extent for axis in self.axes if axis.is_reduced)
 
+    @staticmethod
+    def lane_stride(access: Access, vector: Axis, lanes: int) -> int | None:
+        """The distance between lanes. It can be constant within each vector though it is not along the whole axis."""
+        if (stride := access.position.stride(vector.variable)) is not None:
+            return stride
+        block, lane = Variable("block", 0, vector.variable.high // lanes), lane_of(lanes)
+        return access.position.substitute({vector.variable: block.expr * lanes + lane.expr}).stride(lane)
+
     def cuts_along(self, axis: Axis) -> list[int]:
         """Where some condition on this axis alone changes."""
         cuts = set()
         for condition in self.conditions:
-            if condition.variables == {axis.variable} and (step := condition.stride(axis.variable)):
+            if len(condition.terms) == 1 and (step := condition.stride(axis.variable)):
                 cuts.add(-(condition.offset // step) if step > 0 else condition.offset // -step + 1)
         return sorted(cut for cut in cuts if 0 < cut <= axis.variable.high)
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from hlocc.fusion import cost, indexing
 from hlocc.fusion.kernel import Axis, GridAxis
+from hlocc.fusion.packing import vector_factor
+from hlocc.fusion.placement import panel_width, position_in
 from hlocc.fusion.stage import Kind, Stage, loop_variable
 from hlocc.hlo.graph import Instruction
 from hlocc.index.expr import variables_of
@@ -15,8 +17,8 @@ from hlocc.machine import Machine
 MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to keep its own copy
 MIN_RUN = 256  # elements in a row, for the prefetcher's sake
 MIN_TRANSPOSED = 32
-MIN_CONTRACTION_ROWS = 32  # each tile streams the whole of the other operand
-BEST_CONTRACTION_ROWS = 128
+# Each tile of a contraction's rows reads all of the other operand, so the further away that is, the more rows.
+CONTRACTION_ROWS = {1 << 17: 12, 1 << 21: 32, 1 << 24: 64, 1 << 63: 128}  # by its bytes
 MIN_CONTRACTION_DEPTH = 64
 SIFT_OPERATIONS = 50
 
@@ -27,13 +29,14 @@ def extent_of(axis: Axis) -> int:
 
 
 def own_axes(stage: Stage) -> list[Axis]:
-    """The loops of a stage that may be cut into tiles: those over its results first."""
+    """The loops of a stage that may be cut into tiles, best first."""
     reductions = [output for root in stage.roots if root.terms is not None for output in root.outputs]
     may_split_sums = sum(output.size for output in reductions) <= MAX_PARTIAL
     free = [p for p in range(len(stage.dims)) if p not in stage.whole and (may_split_sums or p not in stage.reduced)]
-    terms = math.prod(stage.dims[p] for p in stage.reduced)
-    if stage.kind is Kind.CONTRACTION and terms * terms > 16 * stage.points:
-        free.sort(key=lambda position: position not in stage.reduced)  # far more terms than results
+    largest = max(stage.loads, key=lambda load: load.array.size, default=None)
+    if largest and largest.array.size >= 8 * sum(output.size for output in stage.outputs) and stage.reduced:
+        address = position_in(largest.array.shape, largest.at).unclamped()  # follow it through memory
+        free.sort(key=lambda position: -abs(address.stride(stage.variables[position]) or 0))
     return [{stage: position} for position in free]
 
 
@@ -51,19 +54,19 @@ def least_tile(stage: Stage, position: int) -> int:
 
 
 def _least_contraction_tile(stage: Stage, position: int) -> int:
-    variables, root = stage.variables, stage.roots[0]
     if position in stage.reduced:
         return -(-MIN_CONTRACTION_DEPTH // math.prod(stage.dims[p] for p in stage.reduced if p > position))
-    if variables[position] in root.at[root.instruction["vector_dimension"]].variables:
-        return 64
-    factors = [variables_of(load.at) for load in stage.loads]
-    sharing = [factor for factor in factors if variables[position] in factor]
-    if len(sharing) == len(factors):
+    along, columns = vector_factor(stage)
+    used = variables_of(columns.at) | {stage.variables[p] for p in stage.reduced}
+    rows = [p for p, variable in enumerate(stage.variables) if variable not in used]
+    height = math.prod(stage.dims[p] for p in rows)
+    if stage.variables[position] is along:
+        return 256 if height > 256 else 64
+    if position not in rows:
         return 1  # a batch dimension
-    rows = [
-        p for p, v in enumerate(variables) if p > position and p not in stage.reduced and all(v in f for f in sharing)
-    ]
-    return -(-MIN_CONTRACTION_ROWS // math.prod(stage.dims[p] for p in rows))
+    size = (along.high + 1) * math.prod(stage.dims[p] for p in stage.reduced) * columns.array.dtype.bytes
+    wanted = next(count for limit, count in CONTRACTION_ROWS.items() if size <= limit)
+    return -(-min(wanted, max(height // 4, 32)) // math.prod(stage.dims[p] for p in rows if p > position))
 
 
 def least_tiles(axes: Sequence[Axis], work: dict[Stage, int]) -> list[int]:
@@ -106,11 +109,9 @@ def choose_grid(
     grid: list[GridAxis] = []
     for axis, least in zip(axes, least_tiles(axes, work), strict=True):
         extent = extent_of(axis)
-        if wanted < 2 or (least >= MIN_CONTRACTION_ROWS and math.prod(a.tiles for a in grid) >= 8 and len(stages) == 1):
+        if wanted < 2:
             break
         target = max(extent // wanted, least)
-        if contracts and len(stages) == 1 and least == MIN_CONTRACTION_ROWS:
-            target = max(target, min(extent // 8, BEST_CONTRACTION_ROWS))
         tile = _even_tile(extent, target, least, max(_panel_width(stage, p) for stage, p in axis.items()))
         if tile < extent:
             grid.append(GridAxis(axis, extent, tile))
@@ -148,7 +149,7 @@ def _panel_width(stage: Stage, position: int) -> int:
     variable = loop_variable(position, stage.dims[position])
     for array, at in [*stage.loads, *stage.stores()]:
         if (layout := array.shape.layout) and layout.tiles and variable in at[layout.minor_to_major[0]].variables:
-            return layout.tiles[0][-1]
+            return panel_width(array.shape)
     return 1
 
 

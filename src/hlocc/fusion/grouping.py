@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hlocc.fusion import cost, grid
 from hlocc.fusion.groups import Group, Order
 from hlocc.fusion.kernel import Axis, Kernel
+from hlocc.fusion.placement import panel_width
 from hlocc.fusion.stage import Kind, Stage, loop_variable
 from hlocc.hlo.graph import Instruction
 from hlocc.index.expr import Index
@@ -22,6 +23,7 @@ from hlocc.machine import Machine
 MAX_STAGES = 32
 MAX_KERNEL_SIZE = 600
 ENOUGH_TILES = 4
+FEW_ROWS = 256  # of a contraction, such that a tile of columns may read them all
 LONG_TASK = 2_000_000  # cycles; a merge may not leave so few tiles that each takes longer
 ROUNDS = 4  # a merge may have to wait for the stages on the way between its two
 _ALONE = (Kind.UPDATE, Kind.SCATTER, Kind.OPAQUE)
@@ -136,5 +138,7 @@ def _lines_up(axis: Axis, link: Link) -> bool:
     steps = tuple(loop_variable(axis[stage], extent).expr for stage, _ in (link.first, link.second))
     layout = array.shape.layout
     blocked = layout.minor_to_major[: len(layout.tiles[0])] if layout and layout.tiles else ()
+    if blocked and array.dims[blocked[0]] > panel_width(array.shape) and link.second[0].points <= FEW_ROWS * array.size:
+        blocked = blocked[1:]  # each tile may pack its own panels
     pairs = enumerate(zip(link.first[1], link.second[1], strict=True))
     return any(pair == steps and array.dims[d] == extent and d not in blocked for d, pair in pairs)

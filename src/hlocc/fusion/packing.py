@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hlocc.fusion import cost, indexing
 from hlocc.fusion.indexing import Read
-from hlocc.fusion.stage import loop_variable
+from hlocc.fusion.stage import Stage, loop_variable
 from hlocc.fusion.staging import has_generator
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.patterns import REARRANGEMENTS
@@ -24,12 +24,21 @@ from hlocc.passes.control import edited, with_bodies
 from hlocc.passes.loops import invariants
 
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
+STAGGERED_STRIDE = 8192
 FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
 
 
 def panel_vectors(machine: Machine) -> int:
     """Registers across one row of the microkernel's block of totals."""
     return 4 if machine.vector_bytes == 16 and machine.vector_registers >= 32 else 2
+
+
+def vector_factor(stage: Stage) -> tuple[Variable, Read]:
+    """The variable of a contraction that lies along vectors, and the factor that is loaded as vectors."""
+    product, _, at, terms, _ = stage.roots[0]
+    (along,) = at[product["vector_dimension"]].variables
+    factors = indexing.term(product, at, terms or ())
+    return along, next(factor for factor in factors if any(i.stride(along) for i in factor.at))
 
 
 def pack_contractions(computation: Computation, machine: Machine, is_loop_body: bool = False) -> Computation:
@@ -65,7 +74,7 @@ class _Choice(NamedTuple):
 
 class _Contraction:
     def __init__(self, product: Instruction, is_fixed: list[bool], machine: Machine) -> None:
-        self.product, self.is_fixed = product, is_fixed
+        self.product, self.is_fixed, self.group = product, is_fixed, 0
         self.width = machine.vector_bytes // cost.register_bytes(product.dtype)
         self.panel = self.width * panel_vectors(machine)
         summed = indexing.reduced_dims(product)
@@ -75,6 +84,10 @@ class _Contraction:
         self.factors = indexing.term(product, index[: len(self.kept)], index[len(self.kept) :])
         self.used = [variables_of(factor.at) for factor in self.factors]
         self.terms = math.prod(summed)
+        if (groups := product.attributes.get("feature_group_count", 1)) > 1:
+            feature = self.kept[product["dim_labels"].output_feature]
+            self.group = (feature.high + 1) // groups
+            self.used[0] -= {feature}  # within one group, all lanes meet the same element of the input
 
     def best(self) -> _Choice | None:
         """None if the ordinary loop schedule would do as well."""
@@ -93,6 +106,8 @@ class _Contraction:
         (minor,) = (d for d, i in enumerate(columns.at) if variable in i.variables)
         rows = math.prod(v.high + 1 for v in self.kept if v not in self.used[side])
         is_contiguous = _stride(columns, variable) == 1
+        if self.group and (not side or self.group % self.width):
+            return None
         if columns.at[minor].stride(variable) != 1 or (rows == 1 and (is_contiguous or not self.is_fixed[side])):
             return None  # a matrix that is read once is best read as it lies, by a loop that fuses its producers
 
@@ -100,9 +115,10 @@ class _Contraction:
         cycles = result.size / extent * math.ceil(extent / self.width) * self.terms * (0.5 if rows >= 4 else 1)
         cycles += 1.5 * result.size if math.prod(result.dims[dimension + 1 :]) > 1 else 0
         panel = self.panel * (1 if rows > 2 else 2 if rows == 2 else 4)  # few rows need more columns in flight
+        panel = math.gcd(panel, self.group)
         may_block = columns.at[minor] == variable.expr and extent > panel
         is_reread = rows >= PACKING_ROWS and may_block and extent * self.terms * result.dtype.bytes > 1 << 14
-        if is_reread or not is_contiguous:
+        if is_reread or self.group or not is_contiguous:
             layouts[side] = self._layout(columns, minor, panel if may_block else 0)
             cycles += columns.array.size * (0.25 if is_contiguous else 0.7) * (0.02 if self.is_fixed[side] else 1)
 
@@ -111,7 +127,16 @@ class _Contraction:
         if result.opcode == "dot" and extent >= 4 * self.panel and (step or 0) * result.dtype.bytes >= FAR_STRIDE:
             layouts[1 - side] = self._layout(scalars, scalars.at.index(self.summed[-1].expr), 0)
             cycles += scalars.array.size * 0.7
+        elif result.opcode == "dot" and extent >= 16 * self.panel and rows >= PACKING_ROWS and step == 1:
+            layouts[1 - side] = self._staggered(scalars)
         return _Choice(cycles, dimension, layouts)
+
+    def _staggered(self, factor: Read) -> Layout | None:
+        """Rows a whole number of pages apart all fall in the same few sets of the cache, so pad them."""
+        array = factor.array
+        if factor.at[-1] != self.summed[-1].expr or array.dims[-1] * array.dtype.bytes % STAGGERED_STRIDE:
+            return None
+        return Layout(tuple(reversed(range(len(array.dims)))), ((array.dims[-1] + 64 // array.dtype.bytes,),))
 
     def _layout(self, factor: Read, minor: int, panel: int) -> Layout:
         """`minor` last, and what is summed over just before it. With a panel, each `panel` columns lie together."""

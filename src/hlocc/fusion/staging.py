@@ -262,9 +262,9 @@ def _accepts(use: Use, instruction: Instruction) -> bool:
     conditions = {c for case in indexing.cases(instruction, use.at) for c in case.conditions}
     if not conditions:
         return True
-    # Only a condition on one loop variable can be settled by cutting that loop's range.
+    # The holes of an interior padding would make every load a gather.
     unclamped = [condition.unclamped() for condition in conditions]
-    is_simple = all(len(c.variables) == 1 and c.stride(*c.variables) for c in unclamped)
+    is_simple = all(all(c.stride(variable) is not None for variable in c.variables) for c in unclamped)
     fits = len(conditions | stage.conditions) <= MAX_CONDITIONS
     return is_simple and fits and stage.kind in (Kind.LOOP, Kind.UPDATE)
 

@@ -29,13 +29,17 @@ def combining_opcode(combiner: Computation) -> str | None:
 
 def scan_of(instruction: Instruction) -> tuple[int, bool] | None:
     """If a reduce-window is a running reduction: its dimension, and whether it runs from the end."""
-    if instruction.opcode != "reduce-window" or not combining_opcode(instruction["to_apply"]):
+    if instruction.opcode != "reduce-window" or instruction.shape.is_tuple:
         return None
     wide = [(d, w) for d, w in enumerate(instruction["window"]) if w[:6] != (1, 1, 0, 0, 1, 1)]
     if len(wide) == 1:
         dimension, window = wide[0]
         n = instruction.operands[0].dims[dimension]
-        if n > 1 and window[:6] in ((n, 1, n - 1, 0, 1, 1), (n, 1, 0, n - 1, 1, 1)):
+        # Any combiner is meant to be associative, but for short windows there is no need to rely on it.
+        if n > (1 if combining_opcode(instruction["to_apply"]) else 64) and window[:6] in (
+            (n, 1, n - 1, 0, 1, 1),
+            (n, 1, 0, n - 1, 1, 1),
+        ):
             return dimension, window.high > 0
     return None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlocc.fusion.placement import allocated_size, position_in
 from hlocc.hlo.shapes import Shape
-from hlocc.index.expr import ZERO, Expr, Index, Lane, Variable, constant
+from hlocc.index.expr import ZERO, Clamp, Expr, Index, Lane, Variable, constant
 from hlocc.kernel import formats, shuffles
 from hlocc.kernel.indices import Indices
 from hlocc.kernel.ir import Pointer, Value
@@ -61,7 +61,7 @@ class Memory:
         lane = position.lane
         first, offsets = lane_offsets(position, lane) if lane else (position, None)
         if not offsets:
-            return self.b.load(self.indices.advance(view.pointer, position))
+            return self._clamped_run(view, position) or self.b.load(self.indices.advance(view.pointer, position))
         low, high = min(offsets), max(offsets)
         if high - low < MAX_SHUFFLED_STRIDE * len(offsets):
             stride = offsets[1]
@@ -76,6 +76,26 @@ class Memory:
             return tiled
         pointer = self.indices.advance(view.pointer, first)
         return self.b.assemble([self.b.load(pointer, offset) for offset in offsets])
+
+    def _clamped_run(self, view: View, position: Expr) -> Value | None:
+        """A vector from one part of a pad or concatenation, at a place that only the running program knows.
+
+        Lanes that the clamp moves belong to another part, and are never used. So only a vector that straddles
+        an end of this part needs a gather.
+        """
+        b, lane = self.b, position.lane
+        varying = [(atom, weight) for atom, weight in position.terms if lane in atom.variables]
+        if not lane or len(varying) != 1:
+            return None
+        ((clamp, weight),) = varying
+        if not isinstance(clamp, Clamp) or clamp.inner.stride(lane) != 1 or clamp.high - clamp.low < lane.high:
+            return None
+        wanted = clamp.inner.substitute({lane: ZERO})
+        start = wanted.clamp(clamp.low, clamp.high - lane.high)
+        usual = self._load(view, position + (start + lane.expr - clamp.expr) * weight)
+        moved = self.indices.value(wanted) - self.indices.value(start)
+        straddles = b.compare("ult", b.intrinsic("smax", moved, -moved) - 1, lane.high)
+        return b.patch(usual, straddles, lambda: b.load(self.indices.advance(view.pointer, position)), is_long=True)
 
     def _through_tile(self, view: View, first: Expr, offsets: Sequence[int]) -> Value | None:
         b, across, lanes = self.b, self.tile_variable, len(offsets)
