@@ -10,7 +10,7 @@ from random import Random
 import llvmlite.binding as llvm
 import numpy as np
 
-import hlocc
+from hlocc import compiler
 from hlocc.checking.agreement import EXACT, disagreement
 from hlocc.checking.cases import Case
 from hlocc.checking.guards import guarded_argument, guarded_array, guarded_bytes
@@ -48,7 +48,7 @@ class UnsteadyError(Exception):
 
 def run_compiled(case: Case) -> list[Array]:
     """Run with every buffer against a guard page, at one end and then the other, and then as a user would."""
-    executable = hlocc.compile(case.text, cache=False, **case.options)
+    executable = compiler.compile(case.text, cache=False, **case.options)
     signature = executable.signature
 
     def runs() -> Iterator[list[Array]]:

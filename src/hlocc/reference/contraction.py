@@ -70,21 +70,21 @@ def convolution(op: Instruction, lhs: Array, rhs: Array) -> Array:
     x = convert(lhs, accumulator).transpose(labels.input_batch, *labels.input_spatial, labels.input_feature)
     kernel = convert(rhs, accumulator)
     kernel = kernel.transpose(*labels.kernel_spatial, labels.kernel_input_feature, labels.kernel_output_feature)
-    kernel = np.flip(kernel, [d for d, w in enumerate(window) if w.reversed])
+    kernel = np.flip(kernel, tuple(d for d, w in enumerate(window) if w.reversed))
 
-    # Groups go first: x is [group, batch, *spatial, input], and the kernel is [group, *spatial, input, output].
+    # Split into groups: x becomes [group, batch, *spatial, input], and the kernel [*spatial, group, input, output].
     if op["batch_group_count"] > 1:
         x = np.stack(np.split(x, op["batch_group_count"], axis=0))
     else:
         x = np.stack(np.split(x, op["feature_group_count"], axis=-1))
     groups, batch, *spatial, inputs = x.shape
-    kernel = np.stack(np.split(kernel, groups, axis=-1))
-    outputs = kernel.shape[-1]
+    by_offset = np.stack(np.split(kernel, groups, axis=-1), axis=-3)
+    outputs = by_offset.shape[-1]
 
     total = np.zeros((groups, batch, *window_counts(spatial, window), outputs), x.dtype)
     for offset, windows, elements in taps(spatial, window):
-        patch = x[:, :, *elements]
-        products = patch.reshape(groups, math.prod(patch.shape[1:-1]), inputs) @ kernel[:, *offset]
+        patch, weights = x[:, :, *elements], by_offset[offset]
+        products = patch.reshape(groups, math.prod(patch.shape[1:-1]), inputs) @ weights
         total[:, :, *windows] += products.reshape(*patch.shape[:-1], outputs)
     places = (labels.output_batch, *labels.output_spatial, labels.output_feature)
     return convert(np.moveaxis(np.concatenate(total, axis=-1), range(len(places)), places), op.dtype)

@@ -54,7 +54,7 @@ def _saturate(x: Array, dtype: DType) -> Array:
     whole = np.trunc(x.astype(np.float64))
     too_low, too_high = whole < float(least), whole >= float(greatest + 1)
     wide = _WIDEST[dtype.kind]
-    inside = np.where(too_low | too_high | np.isnan(whole), 0, whole).astype(wide)
+    inside: Array = np.where(too_low | too_high | np.isnan(whole), 0, whole).astype(wide)
     return np.where(too_low, wide(least), np.where(too_high, wide(greatest), inside)).astype(dtype.numpy)
 
 

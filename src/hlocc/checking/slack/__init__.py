@@ -103,6 +103,8 @@ class Walk:
         values = leaves(evaluate(op, [x.value for x in operands]))
         if op.opcode in ELEMENTWISE:
             slacks = [elementwise.slack_of(op, operands, values[0], self._liberties)]
+        elif op.opcode == "reduce" and op.operands[0].size == values[0].size and not self._liberties.is_strict:
+            slacks = [np.full(x.shape, np.inf) for x in values]  # With one term, the initial value may be left out.
         else:
             slacks = sums.slacks_of(op, operands, values)
         results = [self._computed(value, slack) for value, slack in zip(values, slacks, strict=True)]
