@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 import re
@@ -10,22 +9,18 @@ from typing import Any
 
 import jax
 from jax._src import compiler, xla_bridge
+from jax._src.interpreters import mlir
 
-from hlocc.jax.pjrt import api, client, executables, transfers  # noqa: F401 (they define entry points)
+from hlocc.jax.lifetimes import new_capsule
+from hlocc.jax.pjrt import client, executables, reports, transfers  # noqa: F401 (they define entry points)
 from hlocc.jax.pjrt.native import native
-
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
 def register(name: str) -> None:
-    capsule = _new_capsule(native().table, api.forever(b"pjrt_c_api"), None)
+    capsule = new_capsule(native().table, b"pjrt_c_api")
     xla_bridge._nonexperimental_plugins.add(name)
     xla_bridge.register_plugin(name, c_api=capsule, factory=functools.partial(_make_client, name))
-    compiler.backend_compile_and_load = functools.partial(_compile_and_load, compiler.backend_compile_and_load)
-
-
-def is_ours(backend: Any) -> bool:
-    return "hlocc" in backend.platform_version
+    compiler.compile_or_get_cached = functools.partial(_compile, compiler.compile_or_get_cached)
 
 
 def _make_client(name: str) -> Any:
@@ -43,9 +38,14 @@ def _device_count() -> int:
     return count if count > 0 else int(flag[-1]) if flag else 1
 
 
-def _compile_and_load(
-    stock: Any, backend: Any, module: Any, executable_devices: Any, options: Any, host_callbacks: Any
+def _compile(
+    stock: Any, backend: Any, module: Any, devices: Any, options: Any, callbacks: Any, device_list: Any, *rest: Any
 ) -> Any:
-    """PJRT does not pass a plug-in the Python functions that a program calls back, so hlocc steps in before it."""
-    compile_and_load = executables.compile_and_load if is_ours(backend) else stock
-    return compile_and_load(backend, module, executable_devices, options, host_callbacks)
+    """PJRT does not pass a plug-in the Python functions that a program calls back, so hlocc steps in before it.
+
+    That also passes over JAX's persistent cache, as hlocc has its own.
+    """
+    if not client.is_hlocc(backend):
+        return stock(backend, module, devices, options, callbacks, device_list, *rest)
+    mlir.dump_module_to_file(module, "compile")
+    return executables.compile_and_load(backend, module, device_list, options, callbacks)

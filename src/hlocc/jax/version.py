@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import jax
-
 from hlocc.errors import UnsupportedError
 
 _FIRST, _BEYOND = (0, 10, 2), (0, 11)
 
 
 def check_version() -> None:
+    try:
+        import jax
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"this needs JAX: {error}", hint="pip install 'hlocc[jax]'") from None
     if not _FIRST <= jax.__version_info__ < _BEYOND:
         first, beyond = (".".join(map(str, version)) for version in (_FIRST, _BEYOND))
         raise UnsupportedError(

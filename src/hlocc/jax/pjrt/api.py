@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import enum
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from ctypes import c_int32, c_int64, c_void_p
-from typing import Any, TypeVar
+from typing import Any
 
 from hlocc import errors
+from hlocc.jax.lifetimes import forever, lasting
 from hlocc.jax.pjrt import handles
 from hlocc.llvm.template import structure
 
@@ -52,8 +53,6 @@ _Api = structure(
 _Callback = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 _malloc = ctypes.CFUNCTYPE(c_void_p, c_int64)(("malloc", ctypes.CDLL(None)))
 
-T = TypeVar("T")
-
 python_entries: dict[str, int] = {}
 
 
@@ -67,6 +66,12 @@ class Code(enum.IntEnum):
 def arguments(name: str, /, **fields: type) -> Any:
     """The structure that an entry point takes, which holds its results too."""
     return structure(name, struct_size=c_int64, extension=c_void_p, **fields)
+
+
+def text_fields(**texts: str | bytes) -> dict[str, Any]:
+    """For each text, a field with its bytes and one with their number."""
+    encoded = {name: text.encode() if isinstance(text, str) else text for name, text in texts.items()}
+    return encoded | {f"{name}_size": len(text) for name, text in encoded.items()}
 
 
 def entry(name: str, structure: Any = None, /, **fields: type) -> Callable[[Callable[[Any], None]], None]:
@@ -106,24 +111,9 @@ def _message_of(error: BaseException) -> str:
     return str(error) if isinstance(error, errors.Error) else "".join(traceback.format_exception(error))
 
 
-def table(entries: Mapping[str, int], unimplemented: int) -> int:
+def table(entries: Mapping[str, int], unimplemented: int, extension: int) -> int:
     """The address of a `PJRT_Api`."""
     names = _ENTRY_POINTS.split()
-    api = _Api(size=ctypes.sizeof(_Api), version_size=24, version=_VERSION)
+    api = _Api(size=ctypes.sizeof(_Api), extension=extension, version_size=24, version=_VERSION)
     api.slots[:] = [entries.get(name, unimplemented) for name in names] + [unimplemented] * (_SLOTS - len(names))
-    return ctypes.addressof(forever(api))
-
-
-def forever(thing: T) -> T:
-    """Keep an object alive even while Python exits, when JAX may still use it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
-
-
-def array(element: Any, values: Iterable[Any]) -> Any:
-    items = list(values)
-    return (element * len(items))(*items)
-
-
-def read_array(element: Any, address: int | None, count: int) -> tuple[Any, ...]:
-    return tuple((element * count).from_address(address)) if address else ()
+    return lasting(api)

@@ -10,8 +10,9 @@ from typing import Any
 from jaxlib.mlir.dialects import stablehlo
 
 from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.jax.lifetimes import array, forever, lasting, read_array
 from hlocc.jax.pjrt import api, handles
-from hlocc.jax.pjrt.api import forever
+from hlocc.jax.pjrt.api import text_fields
 
 # With this name JAX lowers for us as it does for XLA's CPU back end, and allows callbacks, donation and DLPack.
 PLATFORM = "cpu"
@@ -21,19 +22,17 @@ _NamedValue = api.arguments("NamedValue", name=c_char_p, name_size=c_int64, type
 _INTEGER_LIST = 2
 
 
-def text_fields(**texts: str | bytes) -> dict[str, Any]:
-    """For each text, a field with its bytes and one with their number."""
-    encoded = {name: text.encode() if isinstance(text, str) else text for name, text in texts.items()}
-    return encoded | {f"{name}_size": len(text) for name, text in encoded.items()}
+def is_hlocc(backend: Any) -> bool:
+    return DEVICE_KIND in backend.platform_version
 
 
 def devices_of(client: int) -> tuple[int, ...]:
     fields: Any = handles.Client.from_address(client)
-    return api.read_array(c_void_p, fields.devices, fields.device_count)
+    return read_array(c_void_p, fields.devices, fields.device_count)
 
 
 def _list_of(things: list[Any]) -> int:
-    return addressof(forever(api.array(c_void_p, map(addressof, things))))
+    return lasting(array(c_void_p, map(addressof, things)))
 
 
 def _new_device(number: int) -> tuple[Any, list[Any]]:
@@ -51,7 +50,7 @@ def _new_device(number: int) -> tuple[Any, list[Any]]:
 
 @api.entry("Client_Create", options=c_void_p, option_count=c_int64, key_value_store=c_void_p * 4, client=c_void_p)
 def _create(args: Any) -> None:
-    options = {option.name: option.value for option in api.read_array(_NamedValue, args.options, args.option_count)}
+    options = {option.name: option.value for option in read_array(_NamedValue, args.options, args.option_count)}
     devices, memories = zip(*map(_new_device, range(options[b"device_count"])), strict=True)
     all_memories = [memory for own in memories for memory in own]
     client = handles.Client(
@@ -61,7 +60,7 @@ def _create(args: Any) -> None:
         memories=_list_of(all_memories),
         memory_count=len(all_memories),
     )
-    args.client = addressof(forever(client))
+    args.client = lasting(client)
 
 
 def _look_up_device(args: Any) -> None:
@@ -88,11 +87,11 @@ def _initialize(args: Any) -> None:
 @api.entry("Plugin_Attributes", attributes=c_void_p, count=c_int64)
 def _attributes(args: Any) -> None:
     """hlocc reads StableHLO with jaxlib, and so knows the version that JAX writes."""
-    version = forever(api.array(c_int64, map(int, stablehlo.get_current_version().split("."))))
+    version = forever(array(c_int64, map(int, stablehlo.get_current_version().split("."))))
     name = text_fields(name="stablehlo_current_version")
     size = ctypes.sizeof(_NamedValue)
     attribute = _NamedValue(size, **name, type=_INTEGER_LIST, value=addressof(version), count=len(version))
-    args.attributes, args.count = addressof(forever(attribute)), 1
+    args.attributes, args.count = lasting(attribute), 1
 
 
 @api.entry("unimplemented")

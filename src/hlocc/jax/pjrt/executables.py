@@ -12,19 +12,20 @@ from typing import Any
 from jax._src.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import func, stablehlo
 
 from hlocc.errors import ArgumentError, UnsupportedError
-from hlocc.jax.pjrt import api, execute, handles
-from hlocc.jax.pjrt.client import devices_of, text_fields
+from hlocc.jax.lifetimes import array, forever
+from hlocc.jax.pjrt import api, execute, handles, layouts
+from hlocc.jax.pjrt.client import devices_of
 from hlocc.jax.pjrt.native import native
 from hlocc.jax.programs import JaxProgram
 from hlocc.options import Options
 
-_Code = api.arguments("Code", code=c_void_p, size=c_int64, format=c_char_p, format_size=c_int64)
+Code = api.arguments("Code", code=c_void_p, size=c_int64, format=c_char_p, format_size=c_int64)
 _TICKET = re.compile(rb"hlocc\.ticket\.(\d+)\.")
 
-_living: dict[int, Loaded] = api.forever({})
+living: dict[int, Loaded] = forever({})
 _prepared: dict[int, tuple[JaxProgram, Placement]] = {}
 _tickets = itertools.count()
 
@@ -59,7 +60,7 @@ class Loaded:
     """Owns all that an `Executable` structure points to."""
 
     def __init__(self, program: JaxProgram, placement: Placement, client: int) -> None:
-        self.program, self.reply, self._arrays = program, b"", list[Any]()
+        self.program, self.optimized_proto, self._arrays = program, b"", list[Any]()
         parameters, outputs = program.runnable.parameters, program.runnable.results
         parameter_kinds = [placement.parameter_kinds.get(n, "device") for n in range(len(parameters))]
         output_kinds = [placement.output_kinds.get(n, "device") for n in range(len(outputs))]
@@ -68,7 +69,7 @@ class Loaded:
         self.handle = handles.Executable(
             references=1,
             program=addressof(program.runnable.table),
-            **text_fields(name=program.name, fingerprint=program.key, assignment=placement.assignment),
+            **api.text_fields(name=program.name, fingerprint=program.key, assignment=placement.assignment),
             code_bytes=program.code_bytes,
             replicas=placement.replicas,
             partitions=placement.partitions,
@@ -78,6 +79,8 @@ class Loaded:
             parameter_count=len(parameters),
             parameter_kinds=keep(c_char_p, [kind.encode() for kind in parameter_kinds]),
             parameter_kind_sizes=keep(c_int64, [len(kind) for kind in parameter_kinds]),
+            parameter_layouts=keep(c_void_p, [layouts.row_major(shape.rank) for shape in parameters]),
+            output_layouts=keep(c_void_p, [layouts.row_major(shape.rank) for shape in outputs]),
             output_count=len(outputs),
             output_types=keep(c_int32, [handles.TYPE_CODES[shape.dtype] for shape in outputs]),
             output_dims=keep(c_int64, [size for shape in outputs for size in shape.dims]),
@@ -88,7 +91,7 @@ class Loaded:
         )
 
     def _keep(self, element: Any, values: Sequence[Any]) -> int:
-        self._arrays.append(api.array(element, values))
+        self._arrays.append(array(element, values))
         return addressof(self._arrays[-1])
 
 
@@ -109,21 +112,17 @@ def _stand_in(module: ir.Module, ticket: int) -> ir.Module:
     main = main_function(module)
     with module.context, ir.Location.unknown():
         stand_in = ir.Module.create()
-        stand_in.operation.attributes["sym_name"] = ir.StringAttr.get("stand_in")
-        attributes = {name: main.attributes[name] for name in main.attributes}
-        function = ir.Operation.create(
-            "func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(stand_in.body)
-        )
-        with ir.InsertionPoint(function.regions[0].blocks.append(*main.type.inputs)):
+        function = func.FuncOp("main", main.type, ip=ir.InsertionPoint(stand_in.body))
+        with ir.InsertionPoint(function.add_entry_block()):
             call = stablehlo.CustomCallOp(main.type.results, [], f"hlocc.ticket.{ticket}.")
-            ir.Operation.create("func.return", operands=list(call.results))
+            func.ReturnOp(list(call.results))
     return stand_in
 
 
 @api.entry("Client_Compile", client=c_void_p, code=c_void_p, options=c_void_p, options_size=c_int64, loaded=c_void_p)
 def _compile(args: Any) -> None:
     _collect_dead()
-    given = _Code.from_address(args.code)
+    given = Code.from_address(args.code)
     code = ctypes.string_at(given.code, given.size)
     ticket = _TICKET.search(code)
     if ticket and int(ticket[1]) in _prepared:
@@ -134,18 +133,18 @@ def _compile(args: Any) -> None:
         placement, program = Placement(module, options), JaxProgram(module, (), Options.resolve("cpu", {}))
     loaded = Loaded(program, placement, args.client)
     args.loaded = addressof(loaded.handle)
-    _living[args.loaded] = loaded
+    living[args.loaded] = loaded
 
 
 def _collect_dead() -> None:
     address = native().take_dead_executables()
     while address:
-        address = _living.pop(address).handle.next_dead
+        address = living.pop(address).handle.next_dead
 
 
 @api.entry("explain_failure", execute.Failure)
 def _explain_failure(args: Any) -> None:
-    program = _living[args.executable].program
+    program = living[args.executable].program
     if args.status != execute.BAD_ARGUMENT:
         program.fail(args.status)
     shapes = program.runnable.parameters
@@ -154,15 +153,3 @@ def _explain_failure(args: Any) -> None:
     raise ArgumentError(
         f"argument {args.argument} of {program.name} is missing, deleted or donated, or is not {shapes[args.argument]}"
     )
-
-
-@api.entry("Executable_GetCompiledMemoryStats", executable=c_void_p, device=c_int64 * 5, host=c_int64 * 5, peak=c_int64)
-def _memory_stats(args: Any) -> None:
-    program = _living[args.executable].program
-    runnable = program.runnable
-    arguments, outputs = (sum(shape.bytes for shape in shapes) for shapes in (runnable.parameters, runnable.results))
-    aliased = sum(runnable.results[number].bytes for number in program.aliases)
-    temporaries = runnable.table.workspace_bytes
-    args.device[:] = program.code_bytes, arguments, outputs, aliased, temporaries
-    args.host[:] = [0] * 5
-    args.peak = arguments + outputs - aliased + temporaries

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ctypes import c_int32, c_int64, c_void_p
 
 from hlocc.jax.pjrt.api import arguments
+from hlocc.llvm.template import each
 from hlocc.runtime.entry import OUT_OF_MEMORY
 
 Execute = arguments(
@@ -38,23 +39,6 @@ ENTRIES = (
 
 # Statuses, beside the runtime's.
 BAD_ARGUMENT, _INTERRUPTED = OUT_OF_MEMORY + 1, OUT_OF_MEMORY + 2
-
-
-def _each(name: str, count: str, body: str) -> str:
-    """IR that runs `body` with `%name` going from 0 up to `count`. The body may skip to `%name.next`."""
-    return f"""  br label %{name}.start
-{name}.start:
-  br label %{name}.test
-{name}.test:
-  %{name} = phi i64 [0, %{name}.start], [%{name}.following, %{name}.next]
-  %{name}.more = icmp ult i64 %{name}, {count}
-  br i1 %{name}.more, label %{name}.body, label %{name}.done
-{name}.body:{body}
-  br label %{name}.next
-{name}.next:
-  %{name}.following = add i64 %{name}, 1
-  br label %{name}.test
-{name}.done:"""
 
 
 _REFERENCES = """
@@ -209,21 +193,21 @@ define internal void @set_item(ptr %list, i64 %index, ptr %item) alwaysinline {{
 }}
 
 define internal void @for_each(ptr %buffers, i64 %count, ptr %function) alwaysinline {{
-{_each("n", "%count", _APPLY)}
+{each("n", "%count", _APPLY)}
   ret void
 }}
 
 ; Holds arguments and notes their data, up to the first that is deleted or of the wrong size. Returns how many.
 define internal i64 @hold_arguments(ptr %program, ptr %buffers, i64 %count, ptr %pointers) {{
   %leaves = load ptr, ptr Program(%program).arguments
-{_each("n", "%count", _HOLD_ARGUMENT)}
+{each("n", "%count", _HOLD_ARGUMENT)}
   ret i64 %count
 }}
 
 define internal i1 @is_donatable(i64 %argument, ptr %options) {{
   %list = load ptr, ptr Options(%options).undonatable
   %count = load i64, ptr Options(%options).undonatable_count
-{_each("n", "%count", _LOOK_FOR_ARGUMENT)}
+{each("n", "%count", _LOOK_FOR_ARGUMENT)}
   ret i1 true
 }}
 
@@ -272,7 +256,7 @@ define internal i64 @make_outputs(
   %kinds = load ptr, ptr Executable(%executable).output_kind_ids
   %memories = load ptr, ptr Device(%device).memories
   %leaves = load ptr, ptr Program(%program).results
-{_each("n", "%count", _MAKE_OUTPUT)}
+{each("n", "%count", _MAKE_OUTPUT)}
   ret i64 %count
 }}
 

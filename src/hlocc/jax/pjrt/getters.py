@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from hlocc.jax.pjrt.handles import Buffer, Client, Device, Error, Executable, Memory
+from hlocc.jax.pjrt.handles import Buffer, Client, Device, Error, Executable, Layout, Memory
 
 # An answer is a field's name, or an IR constant.
 NULL, ZERO, TRUE, FALSE, NO_DELETER = "ptr null", "i64 0", "i8 1", "i8 0", "ptr @do_nothing"
@@ -53,6 +53,10 @@ GETTERS: dict[str, tuple[Any, ...]] = {
     "Executable_OutputDimensions": (Executable, "output_count", "output_dims", "output_ranks"),
     "Executable_OutputMemoryKinds": (Executable, "output_count", "output_kinds", "output_kind_sizes"),
     "Executable_ParameterMemoryKinds": (Executable, "parameter_count", "parameter_kinds", "parameter_kind_sizes"),
+    "Executable_GetOutputLayouts": (Executable, "output_count", "output_layouts"),
+    "Executable_GetParameterLayouts": (Executable, "parameter_count", "parameter_layouts"),
+    "Layout_Destroy": (Layout,),
+    "Layout_Serialize": (Layout, "text", "text_size", NULL, NO_DELETER),
     "LoadedExecutable_Fingerprint": (Executable, "fingerprint", "fingerprint_size"),
     "LoadedExecutable_AddressableDevices": (Executable, "devices", "device_count"),
     "LoadedExecutable_AddressableDeviceLogicalIds": (Executable, "logical_ids", "device_count"),

@@ -56,6 +56,8 @@ Memory = structure(
     device_count=c_int64,
 )
 
+Layout = structure("Layout", text=c_char_p, text_size=c_int64)
+
 # Its dimensions follow it in the same allocation.
 Buffer = structure(
     "Buffer",
@@ -94,6 +96,8 @@ Executable = structure(
     parameter_count=c_int64,
     parameter_kinds=c_void_p,
     parameter_kind_sizes=c_void_p,
+    parameter_layouts=c_void_p,
+    output_layouts=c_void_p,
     output_count=c_int64,
     output_types=c_void_p,
     output_dims=c_void_p,
@@ -103,4 +107,4 @@ Executable = structure(
     output_kind_ids=c_void_p,
 )
 
-STRUCTURES = (Error, Client, Device, Memory, Buffer, Executable)
+STRUCTURES = (Error, Client, Device, Memory, Layout, Buffer, Executable)

@@ -7,14 +7,14 @@ import functools
 import threading
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_uint8, c_uint64, c_void_p
 
-from hlocc.jax.pjrt import api, buffers, execute, getters, handles
+from hlocc.jax.pjrt import api, buffers, execute, getters, handles, layouts
 from hlocc.llvm import jit
 from hlocc.llvm.template import expand
 from hlocc.options import Options
 from hlocc.runtime import entry
 from hlocc.runtime.library import library, object_code
 
-_ENTRIES = (*getters.GETTERS, *buffers.ENTRIES, *execute.ENTRIES)
+_ENTRIES = (*getters.GETTERS, *buffers.ENTRIES, *execute.ENTRIES, *layouts.ENTRIES)
 _OWN = ("ready_event", "main_thread", "new_buffer", "hold", "let_go", "take_dead_executables")
 _FROM_PYTHON = ("copy_from_host", "refuse_deleted_buffer", "explain_failure")
 
@@ -23,10 +23,13 @@ class Native:
     def __init__(self) -> None:
         use_cache = Options.resolve("cpu", {}).cache
         imports = library(use_cache).caller_imports | {name: api.python_entries[name] for name in _FROM_PYTHON}
+        imports["row_major_layouts"] = layouts.row_major(0)
         addresses = jit.link_for_good(object_code("the JAX plug-in", _source, use_cache), _ENTRIES + _OWN, imports)
         c_uint64.from_address(addresses["main_thread"]).value = threading.main_thread().ident or 0
 
-        self.table = api.table(addresses | api.python_entries, api.python_entries["unimplemented"])
+        self.table = api.table(
+            addresses | api.python_entries, api.python_entries["unimplemented"], layouts.extension(addresses)
+        )
         self.ready_event = addresses["ready_event"]
         self.take_block = CFUNCTYPE(c_void_p, c_int64)(imports["hlocc_take_block"])
         self.new_buffer = CFUNCTYPE(c_void_p, c_void_p, c_int32, c_int64, c_void_p, c_int64, c_void_p)(
@@ -43,5 +46,6 @@ def native() -> Native:
 
 
 def _source(architecture: str) -> str:
-    text = getters.source() + buffers.SOURCE + execute.SOURCE
-    return expand(text, *handles.STRUCTURES, *buffers.STRUCTURES, *execute.STRUCTURES, entry.Program, entry.Leaf)
+    text = getters.source() + buffers.SOURCE + execute.SOURCE + layouts.SOURCE
+    structures = (*handles.STRUCTURES, *buffers.STRUCTURES, *execute.STRUCTURES, *layouts.STRUCTURES)
+    return expand(text, *structures, entry.Program, entry.Leaf)

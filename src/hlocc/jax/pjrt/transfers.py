@@ -8,16 +8,14 @@ from contextlib import contextmanager
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
-import numpy as np
-
-from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from hlocc.hlo.attributes import Array
 from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.shapes import Layout, Shape
+from hlocc.jax.lifetimes import read_array
 from hlocc.jax.pjrt import api, buffers, handles
 from hlocc.jax.pjrt.native import native
 from hlocc.runtime import arrays
-from hlocc.runtime.program import OutOfMemoryError
 
 # PJRT_Buffer_MemoryLayout. jaxlib only passes its form with an order of dimensions.
 _Layout = api.arguments("Layout", header=c_int64 * 2, minor_to_major=c_void_p, rank=c_int64)
@@ -31,8 +29,8 @@ def _shape(type_code: int, dims: int | None, rank: int, layout: int | None = Non
     if dtype is TOKEN:
         return Shape(dtype, (0,))
     order = layout and _Layout.from_address(layout)
-    minor_to_major = order and api.read_array(c_int64, order.minor_to_major, order.rank)
-    return Shape(dtype, api.read_array(c_int64, dims, rank), Layout(minor_to_major) if minor_to_major else None)
+    minor_to_major = order and read_array(c_int64, order.minor_to_major, order.rank)
+    return Shape(dtype, read_array(c_int64, dims, rank), Layout(minor_to_major) if minor_to_major else None)
 
 
 def _memory(args: Any) -> int:
@@ -66,7 +64,7 @@ def _refuse_deleted(args: Any) -> None:
 
 @api.entry("copy_from_host", buffers.FromHost)
 def _copy_from_host(args: Any) -> None:
-    strides = api.read_array(c_int64, args.strides, args.stride_count)
+    strides = read_array(c_int64, args.strides, args.stride_count)
     host = arrays.view(args.data, _shape(args.type, args.dims, args.rank), strides)
     args.buffer, args.done = _copied(host, args, _memory(args)), native().ready_event
 

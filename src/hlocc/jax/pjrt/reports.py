@@ -1,0 +1,63 @@
+"""What `.lower().compile()` tells people about a program: its text and its memory."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int64, c_void_p
+from typing import Any
+
+from jaxlib import _hlo
+
+from hlocc.jax.pjrt import api
+from hlocc.jax.pjrt.executables import Code, living
+
+_FORMAT = b"hlo_with_config"
+_PROGRAM_SHAPE_FIELD = 4  # of HloModuleProto
+
+
+@api.entry("Executable_GetCompiledMemoryStats", executable=c_void_p, device=c_int64 * 5, host=c_int64 * 5, peak=c_int64)
+def _memory_stats(args: Any) -> None:
+    program = living[args.executable].program
+    runnable = program.runnable
+    arguments, outputs = (sum(shape.bytes for shape in shapes) for shapes in (runnable.parameters, runnable.results))
+    aliased = sum(runnable.results[number].bytes for number in program.aliases)
+    temporaries = runnable.table.workspace_bytes
+    args.device[:] = program.code_bytes, arguments, outputs, aliased, temporaries
+    args.host[:] = [0] * 5
+    args.peak = arguments + outputs - aliased + temporaries
+
+
+@api.entry("Executable_OptimizedProgram", executable=c_void_p, code=c_void_p)
+def _optimized_program(args: Any) -> None:
+    """JAX asks twice: for the size, and then for the bytes."""
+    loaded, code = living[args.executable], Code.from_address(args.code)
+    if not loaded.optimized_proto:
+        module = _hlo.hlo_module_from_text(loaded.program.optimized_hlo()).as_serialized_hlo_module_proto()
+        config = _field(1, _read_field(module, _PROGRAM_SHAPE_FIELD))
+        loaded.optimized_proto = _field(1, module) + _field(2, config)
+    code.format, code.format_size, code.size = _FORMAT, len(_FORMAT), len(loaded.optimized_proto)
+    if code.code:
+        ctypes.memmove(code.code, loaded.optimized_proto, code.size)
+
+
+# Protocol buffers, as far as fields that hold a length and that many bytes.
+
+
+def _field(number: int, content: bytes) -> bytes:
+    digits = [len(content) >> shift & 0x7F for shift in range(0, max(len(content).bit_length(), 1), 7)]
+    return bytes([number << 3 | 2, *(digit | 0x80 for digit in digits[:-1]), digits[-1]]) + content
+
+
+def _read_field(message: bytes, number: int) -> bytes:
+    """Those before it must be of the same kind."""
+    position = 0
+    while True:
+        tag, length, shift = message[position], 0, 0
+        while True:
+            position += 1
+            length, shift = length | (message[position] & 0x7F) << shift, shift + 7
+            if message[position] < 0x80:
+                break
+        position += 1 + length
+        if tag >> 3 == number:
+            return message[position - length : position]

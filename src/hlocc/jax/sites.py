@@ -1,0 +1,91 @@
+"""The custom calls that JAX makes to Python callbacks and to FFI handlers.
+
+Each becomes a call to one of two targets of hlocc's, with a config that says all that there is to know about it. So
+the compiled program can be cached, and still meet other callbacks and handlers when it is loaded.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import json
+import threading
+from typing import NamedTuple
+
+from hlocc import natives
+from hlocc.errors import UnsupportedError
+from hlocc.hlo import lapack
+from hlocc.hlo.dtypes import DTYPES, PRED, TOKEN
+from hlocc.hlo.graph import Instruction
+from hlocc.hlo.shapes import Layout, Shape, tuple_shape
+from hlocc.jax.ffi.native import KEY_LENGTH
+from hlocc.passes.expand.layouts import is_native_call
+
+CALLBACK, HANDLER = "jax.callback", "jax.handler"
+_CALLBACK_TARGETS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
+
+
+class Site(NamedTuple):
+    target: str
+    attributes: str  # an MLIR dictionary
+    operands: tuple[Shape, ...]
+    results: tuple[Shape, ...]
+
+
+class _Failures(threading.local):
+    """Why the last call on this thread failed. A program passes on only a status."""
+
+    error: BaseException | None = None
+    message: ctypes.Array[ctypes.c_char] | None = None
+
+
+failures = _Failures()
+
+
+def raise_failure() -> None:
+    """If a callback or a handler is why this thread's program failed, raise its error."""
+    error, failures.error = failures.error, None
+    if error:
+        raise error from None
+
+
+def lasting_message(text: str) -> int:
+    """The address of a C string that lasts until this thread's next."""
+    failures.message = ctypes.create_string_buffer(text.encode(errors="replace"))
+    return ctypes.addressof(failures.message)
+
+
+def is_site(instruction: Instruction) -> bool:
+    if not is_native_call(instruction):
+        return False
+    target = instruction["custom_call_target"]
+    return target not in lapack.TARGETS and target not in natives.TARGETS
+
+
+def redirect(call: Instruction) -> Instruction:
+    target = call["custom_call_target"]
+    declared = call["operand_layout_constraints"] or [operand.shape for operand in call.operands]
+    operands, results = list(tuple_shape(declared).leaves()), list(call.shape.leaves())
+    is_callback = target in _CALLBACK_TARGETS
+    if not is_callback and any(map(is_packed_by_xla, operands + results)):
+        raise UnsupportedError(f"{target!r} would expect types narrower than a byte to be packed", call.span)
+    text = json.dumps([target, call["backend_config"], *([_fields(s) for s in each] for each in (operands, results))])
+    config = hashlib.sha256(text.encode()).hexdigest()[:KEY_LENGTH] + text
+    return call.with_attributes(custom_call_target=CALLBACK if is_callback else HANDLER, backend_config=config)
+
+
+def is_packed_by_xla(shape: Shape) -> bool:
+    return shape.dtype.bits < 8 and shape.dtype not in (PRED, TOKEN)
+
+
+def decode(config: str) -> Site:
+    target, attributes, operands, results = json.loads(config[KEY_LENGTH:])
+    return Site(target, attributes, *(tuple(_shape(*fields) for fields in each) for each in (operands, results)))
+
+
+def _fields(shape: Shape) -> tuple[object, ...]:
+    return shape.dtype.name, shape.dims, shape.layout and shape.layout.minor_to_major
+
+
+def _shape(dtype: str, dims: list[int], minor_to_major: list[int] | None) -> Shape:
+    return Shape(DTYPES[dtype], tuple(dims), Layout(tuple(minor_to_major)) if minor_to_major else None)

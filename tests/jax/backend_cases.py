@@ -1,0 +1,240 @@
+"""What people do with JAX. `test_backend.py` runs these in a process whose back end is hlocc."""
+
+import concurrent.futures
+import ctypes
+import gc
+import inspect
+import os
+import signal
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+
+import hlocc
+from hlocc.jax import programs
+from hlocc.jax.ffi import frames
+from hlocc.jax.lifetimes import new_capsule, read_array
+from hlocc.jax.pjrt import executables
+from hlocc.runtime import arrays
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+step = jax.jit(lambda x: x + 1)
+donating_step = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+
+def test_devices():
+    assert [device.device_kind for device in jax.devices()] == ["hlocc", "hlocc"]
+    assert jax.devices("cpu") == jax.devices()
+    second = jax.devices()[1]
+    moved = step(jax.device_put(jnp.asarray(X), second))
+    assert (moved.devices(), moved.tolist()) == ({second}, (X + 1).tolist())
+
+
+def test_programs_for_several_devices_are_refused():
+    with pytest.raises(hlocc.Error, match="for 2 devices"):
+        jax.pmap(jnp.sin)(X)
+
+
+def test_transformations():
+    def loss(w):
+        return lax.scan(lambda total, row: (total + jnp.sum(w * row) ** 2, None), 0.0, X)[0]
+
+    weights = X / 4
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(loss)))(weights), 2 * weights @ X.T @ X)
+
+
+def test_random_numbers():
+    assert jax.random.bits(jax.random.key(0), (2,)).tolist() == [4070199207, 4202968722]
+
+
+def test_linear_algebra_and_fft_in_double_precision():
+    matrix = np.random.default_rng(0).normal(size=(5, 5))
+    with jax.enable_x64():
+        np.testing.assert_allclose(jnp.linalg.inv(matrix), np.linalg.inv(matrix), rtol=1e-11)
+        np.testing.assert_allclose(jnp.linalg.svdvals(matrix), np.linalg.svdvals(matrix), rtol=1e-11)
+        np.testing.assert_allclose(jnp.fft.fft(matrix), np.fft.fft(matrix), rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "array", [X, X.T, X[::-1, ::2], np.broadcast_to(X[0], (4, 3)), X[:0], X > 2, X.astype(jnp.int4), X.T * 1j]
+)
+def test_arrays_go_there_and_back(array):
+    np.testing.assert_array_equal(jax.jit(lambda x: x[::-1])(jax.device_put(array)), array[::-1])
+
+
+def test_numpy_shares_memory_both_ways():
+    host = arrays.aligned_bytes(64).view(np.float32)
+    assert jax.device_put(host).unsafe_buffer_pointer() == arrays.address(host)
+    x = step(X)
+    view = np.asarray(x)
+    assert arrays.address(view) == x.unsafe_buffer_pointer()
+    x.delete()
+    step(X + 5)
+    np.testing.assert_array_equal(view, X + 1)
+
+
+def test_dlpack():
+    x = step(X)
+    assert arrays.address(np.from_dlpack(x)) == x.unsafe_buffer_pointer()
+    host = arrays.aligned_bytes(X.nbytes).view(np.float32).reshape(X.shape)
+    host[...] = X
+    assert jnp.from_dlpack(host).unsafe_buffer_pointer() == arrays.address(host)
+    for source in host, host.T, host.ravel()[1:]:
+        np.testing.assert_array_equal(step(jnp.from_dlpack(source)), source + 1)
+
+
+def test_donation_works_in_place():
+    x = step(X)
+    address = x.unsafe_buffer_pointer()
+    y = donating_step(x)
+    assert (x.is_deleted(), y.unsafe_buffer_pointer(), y.tolist()) == (True, address, (X + 2).tolist())
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        donating_step(x)
+
+
+def test_donation_spares_memory_that_others_see():
+    x = step(X)
+    view = np.from_dlpack(x)
+    host = arrays.aligned_bytes(64).view(np.float32)
+    host[...] = 7
+    assert (donating_step(x)[0, 0], donating_step(jax.device_put(host))[0]) == (2, 8)
+    assert (view[0, 0], host[0]) == (1, 7)
+
+
+def test_prints_keep_their_order(capsys):
+    def body(n, _):
+        jax.debug.print("a{}", n, ordered=True)
+        jax.debug.print("b", ordered=True)
+
+    lax.fori_loop(0, 2, body, None)
+    jax.effects_barrier()
+    assert capsys.readouterr().out.split() == ["a0", "b", "a1", "b"]
+
+
+def test_callbacks_may_call_jax_and_keep_their_arguments():
+    seen = []
+
+    def fn(x):
+        io_callback(seen.append, None, x * 2)
+        return jax.pure_callback(lambda y: jnp.cumsum(y.T, 0), x.T, x + 1) + 1
+
+    for x in X, X + 1:
+        np.testing.assert_array_equal(jax.jit(fn)(x), np.cumsum(x.T + 1, 0) + 1)
+    np.testing.assert_array_equal(seen, [X * 2, X * 2 + 2])
+
+
+def test_a_cached_program_meets_its_own_callbacks_and_is_not_converted_again(monkeypatch):
+    def through(function):
+        return jax.jit(lambda x: jax.pure_callback(function, x, x))(X)
+
+    np.testing.assert_array_equal(through(np.negative), -X)
+    monkeypatch.delattr(programs.JaxProgram, "_compilation")
+    np.testing.assert_array_equal(through(np.square), X * X)
+
+
+def test_a_callback_that_raises():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
+        jax.jit(lambda x: jax.pure_callback(lambda _: 1 / 0, x, x))(X)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def scale_handler(address):
+    frame = frames.Frame.from_address(address)
+    if frame.extension:  # XLA asks for the version when the handler is registered
+        frames.Metadata.from_address(frames.Question.from_address(frame.extension).metadata).version = frames.VERSION
+        return None
+    factor, label = read_array(ctypes.c_void_p, frame.attributes.items, 2)
+    factor = ctypes.c_float.from_address(frames.Scalar.from_address(factor).data).value
+    if factor == 0:
+        error = frames.NewError(message=frames.Text.from_address(label).data)
+        new_error = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(frames.Api.from_address(frame.api).new_error)
+        return new_error(ctypes.addressof(error))
+    x, y = (
+        frames.Buffer.from_address(read_array(ctypes.c_void_p, b.items, 1)[0]) for b in (frame.arguments, frame.results)
+    )
+    (size,) = read_array(ctypes.c_int64, x.dims, x.rank)
+    (ctypes.c_float * size).from_address(y.data)[:] = [factor * v for v in read_array(ctypes.c_float, x.data, size)]
+    return None
+
+
+def test_ffi_handlers():
+    jax.ffi.register_ffi_target("scale", new_capsule(ctypes.cast(scale_handler, ctypes.c_void_p).value))
+    scale = jax.ffi.ffi_call("scale", X[0], vmap_method="sequential")
+    np.testing.assert_array_equal(jax.vmap(lambda x: scale(x, label="", factor=np.float32(3)))(X), X * 3)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no zeros"):
+        scale(X[0], label="no zeros", factor=np.float32(0))
+
+
+def test_a_handler_written_in_c_plus_plus():
+    from jax.experimental import sparse
+
+    matrix = sparse.BCSR.fromdense(X)
+    np.testing.assert_array_equal(matrix @ X.T, X @ X.T)
+
+
+def test_errors_point_at_the_line():
+    def fn(x):
+        return jax.ffi.ffi_call("nowhere", x)(x + 1)
+
+    line = inspect.getsourcelines(fn)[1] + 1
+    with pytest.raises(hlocc.Error, match=rf"backend_cases.py:{line}:\d+: error: no FFI handler .* 'nowhere'"):
+        jax.jit(fn)(X)
+
+
+def test_running_out_of_memory():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        jnp.ones((1 << 25, 1 << 25))
+
+
+def test_text_and_memory_of_a_compiled_function():
+    compiled = jax.jit(lambda x, y: jnp.tanh(x) + y, donate_argnums=0).lower(X, X).compile()
+    assert "fusion(" in compiled.as_text()
+    memory = compiled.memory_analysis()
+    assert (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.alias_size_in_bytes) == (48, 24, 24)
+    np.testing.assert_allclose(compiled(X, X), np.tanh(X) + X, rtol=1e-6)
+
+
+def test_compiling_through_the_client():
+    device, module = jax.devices()[0], step.lower(X).as_text()
+    loaded = device.client.compile_and_load(module, [device])
+    np.testing.assert_array_equal(loaded.execute([jnp.asarray(X)])[0], X + 1)
+
+
+def test_dropped_programs_are_unloaded():
+    before = len(executables.living)
+    for n in range(8):
+        jax.jit(lambda x, n=n: x * n)(X)
+        gc.collect()
+    assert len(executables.living) <= before + 2
+
+
+def test_threads():
+    def count(start):
+        x = jnp.full(50, start) * np.arange(start + 1).size
+        for _ in range(500):
+            x = donating_step(step(x))
+        return int(x[0])
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(count, range(4))) == [n * (n + 1) + 1000 for n in range(4)]
+
+
+def test_ctrl_c_stops_an_endless_loop():
+    def endless(x):
+        jax.debug.callback(threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start)
+        return lax.while_loop(lambda x: x < 2, jnp.cos, x)
+
+    with pytest.raises(KeyboardInterrupt):
+        jax.jit(endless)(0.0)
+    assert step(1) == 2
+
+
+def test_hlocc_jit_is_inlined():
+    assert jax.grad(hlocc.jit(lambda x: x * x))(3.0) == 6
+    assert "custom_call" not in jax.jit(hlocc.jit(jnp.sin)).lower(X).as_text()
