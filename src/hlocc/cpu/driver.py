@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from hlocc.cpu.collectives import emit_exchange
 from hlocc.cpu.custom_call import emit_custom_call
 from hlocc.cpu.kernels import Buffers, Compiled, emit_kernel
 from hlocc.cpu.lapack import Solver, emit_solver
@@ -19,6 +20,7 @@ from hlocc.kernel.ir import I1, I8, I32, I64, POINTER, Aliasing, Function, Point
 from hlocc.machine import Machine
 from hlocc.memory.arena import aligned
 from hlocc.memory.assignment import Assignment, Buffer, Home, Move
+from hlocc.passes.expand.collectives import Exchange
 
 INLINED_CYCLES = 3_000  # in a loop, a kernel this brief is inlined so that small state can stay in registers
 CALL_CYCLES = 20  # anywhere else, only one that is less code than a call of it
@@ -53,6 +55,7 @@ class Driver:
         self._spare = self.arena_bytes = aligned(assignment.arena_bytes)  # past the buffers: LAPACK's workspace
         self.scratch_bytes = 0
         self.imports: dict[str, None] = {}
+        self.exchanges: dict[Exchange, int] = {}
 
     def functions(self) -> Iterator[Function]:
         """Each function as soon as it is built, so that LLVM can start on it. The driver itself comes last."""
@@ -124,6 +127,9 @@ class Driver:
 
     def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
         b, problem = self.b, problem_of(call)
+        if "exchange" in call.attributes:
+            emit_exchange(b, call, self.call, addresses, self.exchanges)
+            return
         if not problem:
             emit_custom_call(b, call, self._table(addresses), self.imports)
             return
