@@ -6,6 +6,7 @@ wrote. The largest arrays go first, since they have the most to gain from stayin
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ class Grouping:
                     readers.setdefault(array, []).append((stage, at))
         siblings = [Link(array, *pair) for array, both in readers.items() for pair in itertools.pairwise(both)]
         self.links = sorted(itertools.chain(*self.inputs.values()), key=self._traffic, reverse=True) + siblings
-        self.refused: set[tuple[Group, Group]] = set()
+        self.refused: dict[tuple[Group, Group], str] = {}
 
     @staticmethod
     def _traffic(link: Link) -> int:
@@ -85,22 +86,25 @@ class Grouping:
 
     def _merge(self, link: Link, least_work: int) -> bool:
         a, b = self.group[link.first[0]], self.group[link.second[0]]
-        if a is b or a.work + b.work < least_work or (a, b) in self.refused:
+        if a is b or a.work + b.work < least_work:
             return False
-        merged = self._merged(a, b, link)
-        if not merged:
-            self.refused.add((a, b))
+        merged = self.refused.get((a, b)) or self._merged(a, b, link)
+        if isinstance(merged, str):
+            link.second[0].why_apart[link.first[0]] = self.refused[a, b] = merged
         elif self.order.merge(a, b, merged):
             self.group.update(dict.fromkeys(merged.stages, merged))
             return True
+        else:
+            link.second[0].why_apart[link.first[0]] = "other kernels must run between the two, or may have to"
         return False
 
-    def _merged(self, a: Group, b: Group, link: Link) -> Group | None:
+    def _merged(self, a: Group, b: Group, link: Link) -> Group | str:
+        """The two as one group, or why not."""
         stages, work = a.stages + b.stages, a.work + b.work
-        if len(stages) > MAX_STAGES or any(stage.kind in _ALONE for stage in stages):
-            return None
-        if sum(stage.size for stage in stages) > MAX_KERNEL_SIZE:
-            return None
+        if any(stage.kind in _ALONE for stage in stages):
+            return "control flow, custom calls and updates in place each run alone"
+        if len(stages) > MAX_STAGES or sum(stage.size for stage in stages) > MAX_KERNEL_SIZE:
+            return "together they are more code than LLVM compiles quickly"
         links = [link]
         for source, target in ((a, b), (b, a)):
             links += [
@@ -108,7 +112,11 @@ class Grouping:
             ]
         pairs = (x | y for y in b.axes for x in a.axes if grid.extent_of(x) == grid.extent_of(y))
         axes = [axis for axis in pairs if all(_lines_up(axis, each) for each in links)]
-        return Group(stages, axes, work) if self.fits(stages, axes, work) else None
+        if self.fits(stages, axes, work):
+            return Group(stages, axes, work)
+        if axes:
+            return "tiles along their common loops would be too large for the cache, or too few for the threads"
+        return "they have no loop in common: each tile of the reader needs more than one tile of the writer"
 
     # The choices that depend on the processor. These suit cores and caches.
 
@@ -130,6 +138,13 @@ class Grouping:
             ):
                 return False
         return True
+
+
+class SerialGrouping(Grouping):
+    """For code that is itself one of many tasks."""
+
+    def kernel(self, stages: list[Stage], axes: list[Axis], work: int) -> Kernel:
+        return dataclasses.replace(super().kernel(stages, axes, work), tasks=1)
 
 
 def _lines_up(axis: Axis, link: Link) -> bool:

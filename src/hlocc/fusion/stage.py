@@ -56,6 +56,9 @@ class Stage:
     size: int = 0  # instructions to emit for one element
     level: int = 0  # a stage reads only from stages of a higher level
     merged_into: Stage | None = None
+    # For `hlocc explain`: why a root is not computed where it is used, and why a stage is not in this one's kernel.
+    why_stored: dict[Instruction, str] = field(default_factory=dict)
+    why_apart: dict[Stage, str] = field(default_factory=dict)
 
     @property
     def variables(self) -> list[Variable]:
@@ -88,6 +91,7 @@ class Stage:
         self.conditions |= other.conditions
         self.counters |= other.counters
         self.size += other.size
+        self.why_stored |= other.why_stored
         other.merged_into = self
 
 

@@ -171,7 +171,8 @@ class _Staging:
     def _place(self, instruction: Instruction) -> None:
         uses = self._take_uses(instruction)
         is_required = instruction in self.required or instruction.opcode == "copy"
-        if is_free(instruction) or (not is_required and self._inlines(instruction, uses)):
+        why_stored = "it is needed whole, in memory" if is_required else self._why_not_inline(instruction, uses)
+        if is_free(instruction) or not why_stored:
             for use in uses:
                 self._compute(instruction, use)
             if not is_required:
@@ -186,18 +187,23 @@ class _Staging:
             host = Use(*loop_stage(instruction))
             host.stage.level = self._level_above(instruction, uses)
             self.stages.append(host.stage)
+        host.stage.why_stored[instruction] = why_stored
         self._compute(instruction, host)
         self._load(instruction, uses)
 
-    def _inlines(self, instruction: Instruction, uses: Sequence[Use]) -> bool:
-        """Whether every user should compute it for itself."""
-        if instruction.opcode in REARRANGEMENTS:
-            return True
-        if not all(_accepts(use, instruction) for use in uses):
-            return False
+    def _why_not_inline(self, instruction: Instruction, uses: Sequence[Use]) -> str:
+        """Empty if every user should compute it for itself."""
+        if instruction.opcode in REARRANGEMENTS or is_free(instruction):
+            return ""
+        for use in uses:
+            if refusal := _refusal(use, instruction):
+                return refusal
         if instruction in self.light:
-            return True
-        return len(uses) <= MAX_COPIES and sum(_evaluations(use, instruction) for use in uses) <= instruction.size
+            return ""
+        if len(uses) > MAX_COPIES:
+            return "it is used at too many indices to repeat its code for each"
+        is_repeated = sum(_evaluations(use, instruction) for use in uses) > instruction.size
+        return "its users would compute each element more than once" if is_repeated else ""
 
     def _host(self, instruction: Instruction, uses: Sequence[Use]) -> Use | None:
         """Merge the earliest users into one stage that computes each element once, if there is such a stage."""
@@ -208,7 +214,7 @@ class _Staging:
         stages = [first.stage, *(use.stage for use in others)]
         if level < self.required.get(instruction, 0) or any(use.at != first.at for use in others):
             return None
-        if not (_can_merge(stages) and _accepts(first, instruction) and _covers_once(first, instruction)):
+        if not _can_merge(stages) or _refusal(first, instruction) or not _covers_once(first, instruction):
             return None
         for use in others:
             first.stage.absorb(use.stage)
@@ -252,21 +258,24 @@ def _can_merge(stages: Sequence[Stage]) -> bool:
     )
 
 
-def _accepts(use: Use, instruction: Instruction) -> bool:
-    """Whether a stage has room for an instruction, and can compute it at that index without losing speed."""
+def _refusal(use: Use, instruction: Instruction) -> str:
+    """Empty if a stage has room for an instruction, and can compute it at that index without losing speed."""
     stage = use.stage
-    if stage.kind in (Kind.CONTRACTION, Kind.SELECT_AND_SCATTER) or stage.size >= MAX_STAGE_SIZE:
-        return False
+    if stage.kind in (Kind.CONTRACTION, Kind.SELECT_AND_SCATTER):
+        return "a contraction or select-and-scatter reads its operands from memory"
+    if stage.size >= MAX_STAGE_SIZE:
+        return "its user's loop body is as long as LLVM compiles quickly"
     if instruction.opcode not in PIECEWISE:
-        return True
+        return ""
     conditions = {c for case in indexing.cases(instruction, use.at) for c in case.conditions}
     if not conditions:
-        return True
+        return ""
     # The holes of an interior padding would make every load a gather.
     unclamped = [condition.unclamped() for condition in conditions]
     is_simple = all(all(c.stride(variable) is not None for variable in c.variables) for c in unclamped)
     fits = len(conditions | stage.conditions) <= MAX_CONDITIONS
-    return is_simple and fits and stage.kind in (Kind.LOOP, Kind.UPDATE)
+    may_cut = is_simple and fits and stage.kind in (Kind.LOOP, Kind.UPDATE)
+    return "" if may_cut else "its user's loops cannot be cut at the edges of its pieces"
 
 
 def _evaluations(use: Use, instruction: Instruction) -> int:
