@@ -64,7 +64,7 @@ def fuzz(
                 found += 1
                 path = output / f"seed_{outcome.seed}_{finding.contestant.lower()}.hlo"
                 _save(finding, path)
-                click.echo(f"{path}: {finding.problem.kind}: {finding.problem.details.splitlines()[-1]}")
+                click.echo(f"{path}: {finding.problem.kind}: {finding.problem.details.strip().splitlines()[-1]}")
             if found >= findings:
                 break
             if time.monotonic() > last_report + _SECONDS_BETWEEN_REPORTS:
