@@ -13,6 +13,9 @@ from hlocc.errors import Source
 from hlocc.fusion.listing import as_hlo
 from hlocc.fusion.packing import pack_contractions
 from hlocc.fusion.plan import Plan, fuse
+from hlocc.hlo import devices
+from hlocc.hlo.digest import digest_of
+from hlocc.fusion.splitting import split_batched_loops
 from hlocc.hlo.graph import Module
 from hlocc.kernel import printer
 from hlocc.kernel.ir import Function
@@ -39,17 +42,7 @@ def compile(
     options = Options.resolve(target, keywords)
     source = program if isinstance(program, Module) else hlo.read(program)
     compilation = Compilation(source, options)
-    if options.cache:
-        key = cache.key(
-            hlo.to_text(source) if isinstance(source, Module) else source.text, options, compilation.machine
-        )
-        if not (image := cache.get(key)):
-            cache.put(key, image := compilation.image())
-    else:
-        image = compilation.image()
-    if not options.needs_whole_module:  # where hooks have run, listings must show what they made
-        compilation = Compilation(source, options)  # so that the executable does not keep every stage alive
-    return runtime.load(image, compilation.machine, compilation, options.cache)
+    return runtime.load(compilation.cached_image(), compilation.machine, compilation.listings(), options.cache)
 
 
 def listings(module: Module, options: Options) -> Compilation:
@@ -67,7 +60,7 @@ class Compilation:
     def module(self) -> Module:
         module = self.source if isinstance(self.source, Module) else hlo.parse(self.source)
         hlo.verify(module)
-        return module
+        return devices.with_grid(module, self.options.replicas, self.options.partitions)
 
     @cached_property
     def signature(self) -> Signature:
@@ -86,6 +79,7 @@ class Compilation:
         run = Runner(self.options.disable_passes, self.dump)
         module = optimize(self.module, run)
         if not self.is_plain:
+            module = run.on_entry("split-batched-loops", partial(split_batched_loops, machine=self.machine), module)
             module = run.on_entry("pack-contractions", partial(pack_contractions, machine=self.machine), module)
         module = run.on_entry("hoist-invariants", hoist_invariants, module)
         plan = fuse(module.entry, self.machine, is_tiled=not self.is_plain)
@@ -111,7 +105,24 @@ class Compilation:
         else:
             objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)
         needs = self.buffers.constants, driver.arena_bytes, driver.scratch_bytes, tuple(driver.imports)
-        return Image(self.signature, tuple(objects), *needs, refusal_of(self.module))
+        grid = devices.grid_of(self.module)
+        digest = digest_of(self.module) if grid.size > 1 and devices.device_ops(self.module) else ""
+        return Image(
+            self.signature, tuple(objects), *needs, refusal_of(self.module), grid, (*driver.exchanges,), digest
+        )
+
+    def cached_image(self) -> Image:
+        if not self.options.cache:
+            return self.image()
+        text = hlo.to_text(self.source) if isinstance(self.source, Module) else self.source.text
+        key = cache.key(text, self.options, self.machine)
+        if not (image := cache.get(key)):
+            cache.put(key, image := self.image())
+        return image
+
+    def listings(self) -> Compilation:
+        """A new one, so that an executable does not keep every stage alive; but what hooks have made must be shown."""
+        return self if self.options.needs_whole_module else Compilation(self.source, self.options)
 
     def _units(self, functions: Iterable[Function]) -> Iterator[str]:
         batch: list[Function] = []
@@ -139,9 +150,12 @@ class Compilation:
 
     @cached_property
     def whole(self) -> WholeModule:
+        return self.whole_of(self.driver())
+
+    def whole_of(self, driver: Driver) -> WholeModule:
         if self.options.needs_whole_module:
-            return OpenModule(self.driver().functions(), self.machine, self.options, self.dump)
-        return WholeModule(self.driver().functions(), self.machine, self.options)
+            return OpenModule(driver.functions(), self.machine, self.options, self.dump)
+        return WholeModule(driver.functions(), self.machine, self.options)
 
     @property
     def llvm_ir(self) -> str:

@@ -15,7 +15,8 @@ from hlocc import xla_flags
 from hlocc.errors import OptionError
 
 MAX_THREADS = 1024
-OPTIONAL_PASSES = ("arithmetic", "hoist-invariants")
+MAX_DEVICES = 1 << 16
+OPTIONAL_PASSES = ("arithmetic", "hoist-invariants", "split-batched-loops")
 RETIRED_LLVM_FLAGS = frozenset(
     {
         "disable-inlined-alloca-merging",
@@ -64,9 +65,12 @@ def _read_switch(value: object) -> bool | None:
     return {"true": True, "1": True, "false": False, "0": False}.get(str(value).lower())
 
 
-def _read_thread_count(value: object) -> int | None:
-    text = str(value)
-    return int(text) if re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= MAX_THREADS else None
+def _count_up_to(most: int) -> Kind:
+    def read(value: object) -> int | None:
+        text = str(value)
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= most else None
+
+    return Kind("N", f"a whole number from 1 to {most}", read)
 
 
 def _read_path(value: object) -> str | None:
@@ -102,7 +106,7 @@ def _split_passes(text: str) -> list[str] | None:
 
 
 SWITCH = Kind("true|false", "true or false", _read_switch)
-_THREAD_COUNT = Kind("N", f"a whole number from 1 to {MAX_THREADS}", _read_thread_count)
+_THREAD_COUNT, _DEVICE_COUNT = _count_up_to(MAX_THREADS), _count_up_to(MAX_DEVICES)
 _NAME = _matching("NAME", "a name that LLVM knows", r"[A-Za-z][\w.-]*")
 _FEATURES = _matching("+A,-B", "a list such as +avx2,-fma", r"([+-][\w.-]+(,[+-][\w.-]+)*)?")
 _PATH = Kind("PATH", "a path", _read_path)
@@ -124,6 +128,12 @@ class Options:
     threads: int | None = field(
         default=None,
         metadata=_option(_THREAD_COUNT, "Threads for each call. Default: the cores that this process may use."),
+    )
+    replicas: int | None = field(
+        default=None, metadata=_option(_DEVICE_COUNT, "For collectives. Default: the module's replica_count.")
+    )
+    partitions: int | None = field(
+        default=None, metadata=_option(_DEVICE_COUNT, "For collectives. Default: the module's num_partitions.")
     )
     schedule: str = field(
         default="tuned",

@@ -209,9 +209,7 @@ def test_rng_draws_afresh_on_each_turn_of_a_loop():
     ("body", "named"),
     [
         ("t = token[] after-all()\n i = (f32[], token[]) infeed(t)", "infeed"),
-        (VECTOR + "y = f32[4] all-reduce(x), replica_groups={{0,1}}, to_apply=add", "all-reduce"),
-        (VECTOR + "y = f32[4] all-reduce(x), replica_groups=[1,8]<=[8], to_apply=add", "all-reduce"),
-        (VECTOR + "y = f32[8] all-gather(x), dimensions={0}", "all-gather"),
+        (VECTOR + 'y = f32[2] custom-call(x), custom_call_target="xla.sdy.GlobalToLocalShape"', "GlobalToLocal"),
         (VECTOR + 'y = f32[4] custom-call(x), custom_call_target="__cudnn$convForward"', "__cudnn$convForward"),
         (VECTOR + "i = f32[] constant(0) y = f32[] reduce(x, i), dimensions={0}, to_apply=looping_reducer", "reduce"),
         ("x = c64[<=4] parameter(0)\n y = c64[<=4] fft(x), fft_type=FFT, fft_length={4}", "fft"),

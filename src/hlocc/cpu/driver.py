@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 from hlocc.cpu.collectives import emit_exchange
 from hlocc.cpu.custom_call import emit_custom_call
 from hlocc.cpu.kernels import Buffers, Compiled, emit_kernel
 from hlocc.cpu.lapack import Solver, emit_solver
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.plan import Control, Plan
+from hlocc.fusion.plan import Control, Plan, Step
 from hlocc.hlo.dtypes import PRED
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.lapack import problem_of
@@ -34,28 +35,34 @@ class Driver:
 
     def __init__(self, plan: Plan, assignment: Assignment, machine: Machine, is_plain: bool) -> None:
         self.plan, self.frames, self.machine, self.is_plain = plan, assignment.frames, machine, is_plain
-        self.b = b = Builder("hlocc_main", machine)
-        arguments, results, constants, arena, self.call = (
+        b = Builder("hlocc_main", machine)
+        arguments, results, constants, arena, call = (
             b.parameter(name, POINTER) for name in ("arguments", "results", "constants", "arena", "call")
         )
-        self._homes = {
+        homes = {
             Home.ARGUMENT: b.settle(Pointer(arguments, POINTER)),
             Home.RESULT: b.settle(Pointer(results, POINTER)),
             Home.CONSTANT: Pointer(constants, I8),
             Home.ARENA: Pointer(arena, I8),
         }
-        self._scratch = b.pure("call", POINTER, (self.call,), "hlocc_scratch")
-        self._addresses: dict[Buffer, Value] = {}  # of buffers on the stack, and of those that a loop swaps
-        self._tables: dict[int, Pointer] = {}
+        self._enter(b, call, homes, b.pure("call", POINTER, (call,), "hlocc_scratch"))
+        self._task_bytes = aligned(assignment.scratch_bytes)  # of each thread's scratch, for the buffers of a task
         self._compiled: dict[Hashable, Compiled] = {}
         self._copiers: dict[int, Function] = {}
-        self._fuel = b.variable(b.constant(I64, POLL_CYCLES))
-        self._loop_depth = 0
+        self._loop_depth = self._task_count = 0
         self._solvers: dict[Hashable, Solver] = {}
         self._spare = self.arena_bytes = aligned(assignment.arena_bytes)  # past the buffers: LAPACK's workspace
         self.scratch_bytes = 0
         self.imports: dict[str, None] = {}
         self.exchanges: dict[Exchange, int] = {}
+
+    def _enter(self, b: Builder, call: Value, homes: dict[Home, Pointer], scratch: Value) -> None:
+        """Start on a function: the driver itself, or a task that runs one trip of a loop."""
+        self.b, self.call, self._homes, self._scratch = b, call, homes, scratch
+        self._is_task = Home.SCRATCH in homes
+        self._addresses: dict[Buffer, Value] = {}  # of buffers on the stack, and of those that a loop swaps
+        self._tables: dict[int, Pointer] = {}
+        self._fuel = b.variable(b.constant(I64, POLL_CYCLES))
 
     def functions(self) -> Iterator[Function]:
         """Each function as soon as it is built, so that LLVM can start on it. The driver itself comes last."""
@@ -86,7 +93,9 @@ class Driver:
             inputs, outputs = ([frame.buffers[array] for array in arrays] for arrays in (step.inputs, step.outputs))
             workspace = [frame.workspaces[step]] if step in frame.workspaces else []
             if isinstance(step, Kernel):
-                yield from self._kernel(step, [*inputs, *outputs, *workspace])
+                yield from () if step.is_undefined else self._kernel(step, [*inputs, *outputs, *workspace])
+            elif "independent_trips" in step.instruction.attributes:
+                yield from self._independent_trips(step, outputs)
             elif step.instruction.opcode == "while":
                 yield from self._while(step, *workspace)
             elif step.instruction.opcode == "conditional":
@@ -109,13 +118,13 @@ class Driver:
         key = identity(kernel), known, is_inlined
         if key not in self._compiled:
             name = f"kernel.{len(self._compiled)}"
-            function, finish, scratch = self._compiled[key] = emit_kernel(
+            function, finish, _ = self._compiled[key] = emit_kernel(
                 name, kernel, known, self.machine, self.is_plain
             )
-            self.scratch_bytes = max(self.scratch_bytes, scratch)
             function.is_inlined = is_inlined
             yield from (each for each in (function, finish) if each and not each.is_inlined)
         function, finish, scratch = self._compiled[key]
+        self.scratch_bytes = max(self.scratch_bytes, scratch + self._is_task * self._task_bytes)
         addresses = [self._address(buffer) for buffer in buffers]
         if kernel.tasks > 1:
             self._share(function, addresses, kernel.tasks)
@@ -123,7 +132,8 @@ class Driver:
             b.call(function if is_inlined else function.name, *addresses, self._scratch)
         if finish:
             b.call(finish.name, *addresses, self._scratch)
-        self.after(kernel, function, finish)
+        if not self._is_task:
+            self.after(kernel, function, finish)
 
     def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
         b, problem = self.b, problem_of(call)
@@ -162,14 +172,15 @@ class Driver:
         for source, target in moves:
             size, addresses = target.bytes, [self._address(target), self._address(source)]
             tasks = -(-size // COPY_TASK_BYTES)
-            if tasks > 2:
+            if tasks > 2 and not self._is_task:
                 if size not in self._copiers:
                     self._copiers[size] = _copier(size, self.machine)
                     yield self._copiers[size]
                 self._share(self._copiers[size], addresses, tasks)
             elif size:
-                _copy_bytes(self.b, *addresses, self.b.constant(I64, size))
-            self.after(Move(source, target))
+                _copy_bytes(self.b, addresses[0], addresses[1], self.b.constant(I64, size))
+            if not self._is_task:
+                self.after(Move(source, target))
 
     # Control flow
 
@@ -203,6 +214,35 @@ class Driver:
                 yield from self._copy([Move(source, target)])
             self._addresses[source] = homes[source]
 
+    def _independent_trips(self, loop: Control, state: Sequence[Buffer]) -> Iterator[Function]:
+        """Each trip is a task, with a counter and temporaries of its own."""
+        counter, *shared = state
+        given = [self.call, self._homes[Home.CONSTANT].address, *map(self._address, shared)]
+        self._task_count += 1
+        b = Builder(f"trip.{self._task_count}", self.machine)
+        table, number, scratch = (b.parameter(*each) for each in (("buffers", POINTER), ("task", I64), ("scratch", POINTER)))
+        call, constants, *addresses = (b.load(Pointer(table, POINTER), k) for k in range(len(given)))
+        homes = {Home.CONSTANT: Pointer(constants, I8), Home.SCRATCH: Pointer(scratch, I8)}
+        own_counter = b.local(I64, 1)
+        b.store(own_counter, 0, number)
+        with self._inside(b, call, homes):
+            self._addresses = {x.final(): at for x, at in zip([*shared, counter], [*addresses, own_counter.address], strict=True)}
+            self._stop_unless_zero(b.call("hlocc_poll_task", call, scratch, returns=I32))
+            yield from self._run(loop.plans[1])
+        yield b.function
+        task, trips = self.b.leaf("function", POINTER, b.function.name), loop.instruction["independent_trips"]
+        arguments = self.call, task, self._table(given).address, self.b.constant(I64, trips)
+        self._stop_unless_zero(self.b.call("hlocc_parallel_loops", *arguments, returns=I32))
+        self.after(loop, b.function)
+
+    @contextmanager
+    def _inside(self, b: Builder, call: Value, homes: dict[Home, Pointer]) -> Iterator[None]:
+        outer = self.b, self.call, self._homes, self._scratch, self._addresses, self._tables, self._fuel
+        self._enter(b, call, homes, b.advance(homes[Home.SCRATCH], self._task_bytes).address)
+        yield
+        self.b, self.call, self._homes, self._scratch, self._addresses, self._tables, self._fuel = outer
+        self._is_task = False
+
     def _poll(self, work: int) -> None:
         """Now and then, let the caller interrupt."""
         b = self.b
@@ -210,11 +250,12 @@ class Driver:
         self._fuel.set(left)
         with b.when(b.compare("slt", left, 0), is_rare=True):
             self._fuel.set(b.constant(I64, POLL_CYCLES))
-            self._stop_unless_zero(b.call("hlocc_poll", self.call, returns=I32))
+            scratch = [self._homes[Home.SCRATCH].address] if self._is_task else []
+            self._stop_unless_zero(b.call("hlocc_poll_task" if scratch else "hlocc_poll", self.call, *scratch, returns=I32))
 
     def _stop_unless_zero(self, status: Value) -> None:
         with self.b.when(self.b.compare("ne", status, 0), is_rare=True):
-            self.b.finish(status)
+            self.b.finish(None if self._is_task else status)
 
     def _conditional(self, step: Control, selector: Buffer) -> Iterator[Function]:
         b, last = self.b, len(step.plans) - 1

@@ -32,6 +32,7 @@ _INSTRUCTION = re.compile(
     rf'\((?P<inside>[^()]*+)(?:(?P<closed>\))(?:(?P<settings>(?:, {NAME}={_FLAT_VALUE})*+)(?!\s*+[,({{\["]))?)?'
 )
 _ATTRIBUTE = re.compile(rf"\s*+,\s*+({NAME})\s*+=\s*+({_FLAT_VALUE})(?=\s*+([,({{\[\"])?)")
+_DEVICE_IDS = re.compile(r"\s*+,\s*+device_ids\s*+=")  # part of a mesh in replica_groups
 _COMMA = re.compile(r"\s*+,")
 _MORE_VALUE = re.compile(_FLAT_VALUE)
 _UP_TO_DELIMITER = re.compile(r"(?:[^,()]++|(?<=nan)\(\w++\))*+")
@@ -163,6 +164,8 @@ class InstructionParser(Scanner):
             key, value, following = match.groups()
             if following and following != ",":
                 value, following = self._nested_value(match.start(2)), ","
+                if key == "replica_groups" and self.match(_DEVICE_IDS):
+                    value = self._nested_value(match.start(2))
             if not value:
                 raise self.expected(f"a value for {key}")
             yield key, value, match.start(1)

@@ -24,8 +24,18 @@ from hlocc.reference import (  # noqa: F401
     sorting,
     windows,
 )
+from hlocc.reference.collectives import evaluate_devices
 from hlocc.reference.custom_calls import custom_call
 from hlocc.reference.evaluator import MEANINGS, evaluate_instruction, evaluate_module
 from hlocc.reference.values import Value, leaves, nest
 
-__all__ = ["MEANINGS", "Value", "custom_call", "evaluate_instruction", "evaluate_module", "leaves", "nest"]
+__all__ = [
+    "MEANINGS",
+    "Value",
+    "custom_call",
+    "evaluate_devices",
+    "evaluate_instruction",
+    "evaluate_module",
+    "leaves",
+    "nest",
+]

@@ -15,12 +15,20 @@ aligned to 64 bytes. `call` is the runtime's state for this call. The program re
         The calling thread's scratch, for kernels that the program calls directly.
     i32 @hlocc_poll(ptr %call)
         Nonzero if the call should stop (Ctrl-C). Loops ask about once every 100 microseconds or less often.
+    i32 @hlocc_parallel_loops(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks)
+    i32 @hlocc_poll_task(ptr %call, ptr %scratch)
+        The same as `hlocc_parallel_for` and `hlocc_poll`, for tasks that hold loops. A task that is told to stop
+        returns, and the first function then gives the status.
+    i32 @hlocc_exchange(ptr %call, i64 %number, ptr %sent, ptr %received)
+        One of the image's exchanges with other devices. Nonzero if the call should stop.
+    i32 @hlocc_device_number(ptr %call)
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hlocc.hlo.shapes import Shape
 
@@ -49,3 +57,6 @@ class Image:
     scratch_bytes: int  # for each thread
     imports: tuple[str, ...] = ()  # native functions that custom calls need, by symbol
     refusal: str | None = None  # why it may be looked at but not run
+    grid: tuple[int, int] = (1, 1)  # replicas and partitions
+    exchanges: tuple[tuple[Any, ...], ...] = ()  # the fields of each `Exchange`, by number
+    digest: str = ""  # of the module, if its results depend on other devices or on which device runs it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -58,6 +59,10 @@ def aligned_bytes(count: int) -> Array:
 
 def address(array: Array) -> int:
     return array.ctypes.data
+
+
+def pointers(buffers: Sequence[Array]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(buffers))(*map(address, buffers))
 
 
 def view(data: int | None, shape: Shape, strides: Sequence[int] = ()) -> Array:

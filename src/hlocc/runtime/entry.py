@@ -33,6 +33,7 @@ Program = structure(
     results=c_void_p,
     nest=c_void_p,  # a Python function from the tuple of result leaves to the result, or null if they are the same
     fail=py_object,  # a Python function that raises the error for a status
+    device=c_void_p,  # for its `Call`
 )
 # The start of NumPy's PyArrayObject, which is part of its stable ABI.
 Array = structure(
@@ -360,6 +361,8 @@ run:
   store ptr %should_stop, ptr Call(%call).should_stop
   store ptr %context, ptr Call(%call).context
   store i64 0, ptr Call(%call).next_poll
+  %device = load ptr, ptr Program(%program).device
+  store ptr %device, ptr Call(%call).device
   %status = call i32 @hlocc_run(
       ptr %main, ptr %argument_data, ptr %result_data, ptr %constants, ptr %workspace, ptr %call)
   call void @hlocc_give_back_block(ptr %workspace)

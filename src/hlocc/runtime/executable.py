@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from hlocc.errors import UnsupportedError
 from hlocc.hlo.attributes import Array
-from hlocc.llvm.target import why_host_cannot_run
+from hlocc.hlo.devices import Grid
 from hlocc.machine import Machine
 from hlocc.runtime.abi import Image, Signature
-from hlocc.runtime.library import library
-from hlocc.runtime.program import Program
+
+if TYPE_CHECKING:
+    from hlocc.runtime.program import Program
 
 
 class Listings(Protocol):
@@ -34,10 +35,23 @@ class Listings(Protocol):
 
 def load(image: Image, machine: Machine, listings: Listings, use_cache: bool = True) -> Executable:
     """Link an image into this process. One that cannot run here can still be looked at, and says why when called."""
+    if image.digest and not image.refusal:
+        hint = "hint: compile it with hlocc.on_threads or hlocc.on_ranks"
+        return Executable(image.signature, listings, f"{image.signature.name} is for {Grid(*image.grid)}\n{hint}")
+    return Executable(image.signature, listings, link(image, machine, use_cache))
+
+
+def link(image: Image, machine: Machine, use_cache: bool) -> Program | str:
+    """The program, or why it cannot run here."""
+    # These bring in LLVM, which `hlocc.load` does without though it uses other parts of this package.
+    from hlocc.llvm.target import why_host_cannot_run
+    from hlocc.runtime.library import library
+    from hlocc.runtime.program import Program
+
     refusal = image.refusal
     if not refusal and (reason := why_host_cannot_run(machine)):
         refusal = f"cannot run {image.signature.name}: {reason}"
-    return Executable(image.signature, listings, refusal or Program(image, machine.threads, library(use_cache)))
+    return refusal or Program(image, machine.threads, library(use_cache))
 
 
 class Executable:

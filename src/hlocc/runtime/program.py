@@ -2,41 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from hlocc.errors import ArgumentError, Error
+from hlocc.errors import ArgumentError, Error, OutOfMemoryError
 from hlocc.hlo.arguments import check_arguments
 from hlocc.hlo.attributes import Array
+from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.shapes import Shape
 from hlocc.llvm import jit
 from hlocc.runtime import arrays, blocks, entry, symbols, threads
 from hlocc.runtime.abi import Image, Signature
+from hlocc.runtime.donation import donated_results
+from hlocc.runtime.collectives.table import FAILURES
 from hlocc.runtime.library import Library
 
 _SCRATCH_SPACING = 128  # threads share no pair of cache lines
 
 
-class OutOfMemoryError(Error, MemoryError):
-    """A call's results and temporaries do not fit in memory."""
-
-
 class Program:
     """Nothing here refers back to a `Program`, so its code is unloaded as soon as the last caller lets go."""
 
-    def __init__(self, image: Image, thread_count: int, library: Library) -> None:
+    def __init__(
+        self, image: Image, thread_count: int, library: Library, bound: Mapping[str, int] | None = None
+    ) -> None:
+        """`bound` has the addresses of imports that are this program's own."""
         self._signature = signature = image.signature
         self._library, self._arena_bytes, self._scratch_bytes = library, image.arena_bytes, image.scratch_bytes
         self.parameters = [leaf for shape in signature.parameters for leaf in shape.leaves()]
         self.results = list(signature.result.leaves())
 
-        imports = library.program_imports | {name: symbols.address_of(name) for name in image.imports}
+        imports = library.program_imports | {
+            name: (bound or {}).get(name) or symbols.address_of(name) for name in image.imports
+        }
         code = jit.link(image.objects, ["hlocc_main"], imports)
         constants = arrays.aligned_bytes(len(image.constants))
         constants[:] = np.frombuffer(image.constants, np.uint8)
@@ -61,9 +65,20 @@ class Program:
             nest=nest and id(nest),
             fail=functools.partial(_fail, signature.name, image.imports, needed_bytes),
         )
-        pointees = (self.table, code, constants, leaves, nest)
+        self._bind(code, constants, leaves, nest)
+
+    def _bind(self, *kept: object) -> None:
+        library, pointees = self._library, (self.table, *kept)
         self._call_checked = library.builtin("hlocc_call_checked", ctypes.addressof(self.table), None, pointees)
         self._call_if_fit = library.builtin("hlocc_call", ctypes.addressof(self.table), lambda *_: None, pointees)
+
+    def on_device(self, device: ctypes.Structure, thread_count: int) -> Program:
+        """The same code as one of several devices runs it, with no more threads than it had."""
+        other = copy.copy(self)
+        other.table = entry.Program.from_buffer_copy(self.table)
+        other.table.device, other.table.threads = ctypes.addressof(device), thread_count
+        other._bind(self, device)
+        return other
 
     @property
     def temporary_bytes(self) -> tuple[int, int]:
@@ -82,9 +97,9 @@ class Program:
         table = self.table
         arena = _allocated(allocate, self._arena_bytes)
         scratches = [_allocated(allocate, self._scratch_bytes) for _ in range(table.threads)]
-        scratch_pointers = _pointers(scratches)
-        call = threads.Call(threads=table.threads, scratches=ctypes.addressof(scratch_pointers))
-        buffers = _pointers(leaves), _pointers(results), table.constants, arrays.address(arena)
+        scratch_pointers = arrays.pointers(scratches)
+        call = threads.Call(threads=table.threads, scratches=ctypes.addressof(scratch_pointers), device=table.device)
+        buffers = arrays.pointers(leaves), arrays.pointers(results), table.constants, arrays.address(arena)
         if status := self._library.run(table.main, *buffers, ctypes.byref(call)):
             table.fail(status)
 
@@ -94,34 +109,12 @@ class Program:
         if views and (outcome := self._call_if_fit(*views)) is not None:
             return outcome
         leaves = self._leaves(arguments)
-        donated: list[Array | None] = [None] * len(self.results)
-        if donate is not None:
-            offered = self._leaf_numbers(donate)
-            for result, argument in self._signature.aliases.items():
-                if argument in offered and self._may_overwrite(leaves, argument, result):
-                    offered.remove(argument)
-                    donated[result] = leaves[argument]
-        return self._call_checked(*leaves, *donated)
+        donated = {} if donate is None else donated_results(self._signature, leaves, donate)
+        return self._call_checked(*leaves, *map(donated.get, range(len(self.results))))
 
     def _leaves(self, arguments: Sequence[Any]) -> list[Array]:
         checked = check_arguments(self._signature.parameter_names, self._signature.parameters, arguments)
         return list(map(arrays.laid_out, checked, self.parameters))
-
-    def _leaf_numbers(self, positions: Iterable[int]) -> set[int]:
-        counts = (sum(1 for _ in shape.leaves()) for shape in self._signature.parameters)
-        spans = dict(enumerate(itertools.pairwise(itertools.accumulate(counts, initial=0))))
-        try:
-            return {leaf for position in positions for leaf in range(*spans[position])}
-        except (KeyError, TypeError):
-            raise ArgumentError(f"donate takes a tuple of positions below {len(spans)}, not {positions!r}") from None
-
-    def _may_overwrite(self, leaves: list[Array], argument: int, result: int) -> bool:
-        array = leaves[argument]
-        return (
-            array.flags.writeable
-            and self.parameters[argument] == self.results[result]
-            and not any(np.may_share_memory(array, other) for n, other in enumerate(leaves) if n != argument)
-        )
 
 
 def _leaf_table(parameters: list[Shape], results: list[Shape], signature: Signature) -> ctypes.Array[Any]:
@@ -137,7 +130,7 @@ def _leaf_table(parameters: list[Shape], results: list[Shape], signature: Signat
             rank=shape.rank,
             dims=position,
             strides=position + width,
-            bytes=min(shape.bytes, blocks.MAX_BYTES),
+            bytes=0 if shape.dtype is TOKEN else min(shape.bytes, blocks.MAX_BYTES),
             starts_as=signature.aliases.get(index - len(parameters), -1),
         )
         position += 2 * width
@@ -153,6 +146,8 @@ def _nesting(shape: Shape) -> Callable[[tuple[Array, ...]], Any] | None:
 
 
 def _fail(name: str, imports: Sequence[str], needed_bytes: int, status: int) -> NoReturn:
+    if status in FAILURES:
+        raise Error(f"{FAILURES[status]} in {name}")
     if status != entry.OUT_OF_MEMORY:
         raise Error(f"{symbols.failure(imports, status)} in {name}")
     raise OutOfMemoryError(f"out of memory: the results and temporaries of {name} take {needed_bytes:,} bytes")
@@ -165,10 +160,6 @@ def _allocated(allocate: Callable[[int], Array], count: int) -> Array:
     if rounded and (array.nbytes < rounded or arrays.address(array) % blocks.ALIGNMENT):
         raise ArgumentError(f"allocate({rounded}) must give that many bytes, aligned to {blocks.ALIGNMENT}")
     return array
-
-
-def _pointers(buffers: Sequence[Array]) -> ctypes.Array[ctypes.c_void_p]:
-    return (ctypes.c_void_p * len(buffers))(*map(arrays.address, buffers))
 
 
 def _round_up(count: int, multiple: int) -> int:

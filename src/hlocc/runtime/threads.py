@@ -14,6 +14,7 @@ from ctypes import c_byte, c_int64, c_void_p
 
 from hlocc.llvm.template import structure
 from hlocc.options import MAX_THREADS
+from hlocc.runtime.collectives import table
 
 Call = structure(
     "Call",
@@ -21,7 +22,8 @@ Call = structure(
     scratches=c_void_p,  # a pointer for each thread
     should_stop=c_void_p,  # i32 (ptr %call), or null
     context=c_void_p,  # for should_stop
-    next_poll=c_int64,  # in nanoseconds; 0 before the first poll
+    next_poll=c_int64,  # in nanoseconds; 0 before the first poll; once the call is to stop, 1 << 63 | its status
+    device=c_void_p,  # if it is one of several, or null
 )
 
 CORE_SET_BYTES = 128  # cpu_set_t
@@ -52,7 +54,7 @@ Seat = structure(
     semaphore=c_byte * 104,
 )
 
-STRUCTURES = (Call, Pool, Seat)
+STRUCTURES = (Call, Pool, Seat, table.Device)
 
 # A share is `threads << 48 | end << 24 | next`. The thread count keeps late workers out of a job that may not use them.
 _BITS = 24
@@ -66,8 +68,11 @@ _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @l
 
 
 def source(architecture: str) -> str:
-    pause = f"define internal void @pause() alwaysinline {{\n  {_PAUSE[architecture]}\n  ret void\n}}\n"
-    return _PROGRAM_INTERFACE + _JOBS + pause
+    return _PROGRAM_INTERFACE + _JOBS + pause_source(architecture) + table.SOURCE
+
+
+def pause_source(architecture: str) -> str:
+    return f"define internal void @pause() alwaysinline {{\n  {_PAUSE[architecture]}\n  ret void\n}}\n"
 
 
 _PROGRAM_INTERFACE = f"""
@@ -111,11 +116,11 @@ define ptr @hlocc_scratch(ptr %call) {{
 define i32 @hlocc_poll(ptr %call) {{
   %now = call i64 @now()
   %due = load i64, ptr Call(%call).next_poll
-  %early = icmp slt i64 %now, %due
+  %early = icmp ult i64 %now, %due
   br i1 %early, label %go_on, label %schedule
 schedule:
   %next = add i64 %now, {_POLL_NS}
-  store i64 %next, ptr Call(%call).next_poll
+  store atomic i64 %next, ptr Call(%call).next_poll monotonic, align 8
   %should_stop = load ptr, ptr Call(%call).should_stop
   %is_first = icmp eq i64 %due, 0
   %nobody = icmp eq ptr %should_stop, null
@@ -123,12 +128,58 @@ schedule:
   br i1 %skip, label %go_on, label %ask
 ask:
   %status = call i32 %should_stop(ptr %call)
-  ret i32 %status
+  br label %note
 go_on:
-  ret i32 0
+  %stop = call i32 @device_stop(ptr %call)
+  br label %note
+note:
+  %answer = phi i32 [%status, %ask], [%stop, %go_on]
+  %stops = icmp ne i32 %answer, 0
+  br i1 %stops, label %mark, label %done
+mark:
+  %wide = zext i32 %answer to i64
+  %marked = or i64 %wide, {-1 << 63}
+  store atomic i64 %marked, ptr Call(%call).next_poll monotonic, align 8
+  br label %done
+done:
+  %known = call i32 @known_status(ptr %call)
+  ret i32 %known
+}}
+
+define internal i32 @known_status(ptr %call) alwaysinline {{
+  %word = load atomic i64, ptr Call(%call).next_poll monotonic, align 8
+  %is_stopped = icmp slt i64 %word, 0
+  %low = trunc i64 %word to i32
+  %status = select i1 %is_stopped, i32 %low, i32 0
+  ret i32 %status
+}}
+
+; Only the calling thread may ask. The others go by what it was told.
+define i32 @hlocc_poll_task(ptr %call, ptr %scratch) {{
+  %callers = call ptr @hlocc_scratch(ptr %call)
+  %is_caller = icmp eq ptr %scratch, %callers
+  br i1 %is_caller, label %ask, label %read
+ask:
+  %status = call i32 @hlocc_poll(ptr %call)
+  ret i32 %status
+read:
+  %known = call i32 @known_status(ptr %call)
+  ret i32 %known
 }}
 
 define void @hlocc_parallel_for(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks) {{
+  call void @share(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks, ptr null)
+  ret void
+}}
+
+define i32 @hlocc_parallel_loops(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks) {{
+  call void @share(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks, ptr %call)
+  %status = call i32 @known_status(ptr %call)
+  ret i32 %status
+}}
+
+; While the caller waits for the others, it polls `%polled` unless that is null.
+define internal void @share(ptr %call, ptr %kernel, ptr %buffers, i64 %tasks, ptr %polled) {{
   %allowed = load i64, ptr Call(%call).threads
   %scratches = load ptr, ptr Call(%call).scratches
   %wanted = call i64 @llvm.smin.i64(i64 %allowed, i64 %tasks)
@@ -154,7 +205,7 @@ batch:  ; as many tasks as a share can count
   %left = sub i64 %tasks, %first
   %count = call i64 @llvm.smin.i64(i64 %left, i64 {_MASK})
   store i64 %first, ptr Pool(@pool).first_task
-  call void @run_job(i64 %count, i64 %threads)
+  call void @run_job(i64 %count, i64 %threads, ptr %polled)
   %end = add i64 %first, %count
   %more = icmp slt i64 %end, %tasks
   br i1 %more, label %batch, label %unlock
@@ -185,7 +236,7 @@ done:
   ret void
 }}
 
-define internal void @run_job(i64 %tasks, i64 %threads) {{
+define internal void @run_job(i64 %tasks, i64 %threads, ptr %polled) {{
 entry:
   store atomic i64 %tasks, ptr Pool(@pool).unfinished monotonic, align 8
   %tag = shl i64 %threads, {THREADS_SHIFT}
@@ -212,6 +263,10 @@ join:
   br i1 %finished, label %done, label %yield
 yield:  ; the worker that is late may be waiting for a core
   call i32 @sched_yield()
+  %is_deaf = icmp eq ptr %polled, null
+  br i1 %is_deaf, label %join, label %poll
+poll:
+  call i32 @hlocc_poll(ptr %polled)
   br label %join
 done:
   ret void

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlocc.hlo.devices import DEVICE_OPCODES
 from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.graph import Module
 from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.passes.expand import batch_norm, contractions, fft, higher_order, linear_algebra  # noqa: F401  (rules)
+from hlocc.passes.expand.collectives import lower_collectives
 from hlocc.passes.expand.complex_pairs import split_complex
 from hlocc.passes.expand.dynamic_shapes import NEED_SIZES, pad_to_bounds
 from hlocc.passes.expand.layouts import boundary_shapes, drop_layouts, is_native_call, physical_entry
@@ -31,6 +33,7 @@ CORE_OPCODES = (ELEMENTWISE - {"real", "imag", "complex", "stochastic-convert", 
 
 
 class _Needs(NamedTuple):
+    devices: bool
     layouts: bool
     sizes: bool
     seeds: bool
@@ -43,6 +46,7 @@ class _Needs(NamedTuple):
         calls = [op for op in instructions if op.opcode == "custom-call"]
         names = {op.opcode for op in instructions} | {call["custom_call_target"] for call in calls}
         return _Needs(
+            devices=not names.isdisjoint(DEVICE_OPCODES),
             layouts=any(leaf.layout or leaf.dtype is TOKEN for leaf in leaves) or any(map(is_native_call, calls)),
             sizes=any(leaf.dynamic for leaf in leaves) or not names.isdisjoint(NEED_SIZES),
             seeds=not names.isdisjoint(STATEFUL_OPCODES),
@@ -51,8 +55,11 @@ class _Needs(NamedTuple):
 
 
 def prepare(module: Module) -> Module:
-    """Remove layouts, tokens, dynamic shapes, hidden random state and complex types, if the module has any."""
+    """Remove collectives, layouts, tokens, dynamic shapes, hidden random state and complex types, if the module has any."""
     needs = _Needs.of(module)
+    if needs.devices:
+        module = lower_collectives(module)
+        needs = _Needs.of(module)
     if needs.layouts:
         module = drop_layouts(module)
     if needs.sizes:

@@ -29,7 +29,7 @@ def translate(module: Module, visit: Visitor) -> Module:
             copy = original.with_operands([values[operand] for operand in original.operands])
             values[original] = visit(original, with_callees(copy, done.__getitem__))
         parameters = tuple(values[parameter] for parameter in computation.parameters)
-        effects = effects_among([values[effect] for effect in computation.effects])
+        effects = effects_among([values[each] for each in (*computation.effects, computation.root)])
         done[computation] = Computation(computation.name, parameters, values[computation.root], effects)
     return replace(module, entry=done[module.entry])
 

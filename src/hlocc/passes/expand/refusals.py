@@ -24,7 +24,10 @@ TRANSFER_OPCODES = ("infeed", "outfeed", "send", "send-done", "recv", "recv-done
 GPU_LIBRARY_PREFIXES = ("__cublas", "__cudnn", "__cusolver", "__cub", "__gpu$", "__triton", "cusolver_", "te_")
 
 TRANSFER = Refusal(", ".join(TRANSFER_OPCODES), "a program's only inputs and outputs are its parameters and results")
-SEVERAL_DEVICES = Refusal("collectives among several devices", "a program runs as one replica on one device")
+UNPARTITIONED = Refusal(
+    "the calls that mark a shard_map's body, in a module that has not been partitioned",
+    "the module has not been partitioned; run it through the JAX back end, or dump it after spmd-partitioning",
+)
 GPU_LIBRARY = Refusal(
     f"custom-call to {', '.join(prefix + '*' for prefix in GPU_LIBRARY_PREFIXES)}",
     "it calls a GPU library through XLA's own runtime",
@@ -45,7 +48,7 @@ DYNAMIC_OPERAND = Refusal(
 
 REFUSALS = (
     TRANSFER,
-    SEVERAL_DEVICES,
+    UNPARTITIONED,
     GPU_LIBRARY,
     NON_SCALAR_COMBINER,
     RANDOM_COMBINER,

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape
-from hlocc.passes.expand.building import build, pick, take, zeros
-from hlocc.passes.expand.refusals import SEVERAL_DEVICES
+from hlocc.passes.expand.building import build, zeros
+from hlocc.passes.expand.refusals import UNPARTITIONED
 from hlocc.passes.expand.registry import EXPANSIONS
-from hlocc.passes.expand.terms import Term
 
 ANNOTATION_TARGETS = frozenset(
     {
@@ -34,7 +31,7 @@ def drop_wrapper(wrapper: Instruction) -> Instruction:
     return wrapper.operands[0]
 
 
-@EXPANSIONS.on("after-all", "replica-id", "partition-id")
+@EXPANSIONS.on("after-all")
 def expand_to_zeros(instruction: Instruction) -> Instruction:
     return zeros(instruction.shape)
 
@@ -55,7 +52,7 @@ def expand_async_start(start: Instruction) -> Instruction:
     return _started(start, build("call", start.shape.elements[1], start.operands, to_apply=start["calls"]))
 
 
-@EXPANSIONS.on("copy-start", "all-gather-start")
+@EXPANSIONS.on("copy-start")
 def expand_transfer_start(start: Instruction) -> Instruction:
     return _started(start, _own_operands(start, start.shape.elements[1]))
 
@@ -66,50 +63,11 @@ def expand_done(done: Instruction) -> Instruction:
 
 
 def _own_operands(instruction: Instruction, shape: Shape) -> Instruction:
-    """The operands, in the tuples of `shape`. On one device, that is all that an exchange can deliver."""
+    """The operands, in the tuples of `shape`. Only what marks the shards of an array changes dimensions."""
     sent = [leaf for operand in instruction.operands for leaf in ops.leaves(operand)]
-    same_dims = [leaf.dims for leaf in sent] == [leaf.dims for leaf in shape.leaves()]
-    if not same_dims or not _names_one_device(instruction.attributes.get("replica_groups", "{}")):
-        raise SEVERAL_DEVICES.error(instruction)
+    if [leaf.dims for leaf in sent] != [leaf.dims for leaf in shape.leaves()]:
+        raise UNPARTITIONED.error(instruction)
     return ops.nest(shape, sent)
-
-
-def _names_one_device(groups: str) -> bool:
-    """Groups are lists of ids, such as {{0,1},{2,3}}, or else begin with their count and size: [2,2]<=[4]."""
-    if groups.startswith("{"):
-        return not re.search("[1-9]", groups)
-    return all(size == "1" for size in re.findall(r"(?<=[\[,=])\s*(\d+)", groups.partition("]")[0]))
-
-
-@EXPANSIONS.on("all-gather", "all-reduce", "all-reduce-start", "all-to-all", "collective-broadcast", "reduce-scatter")
-def expand_collective(collective: Instruction) -> Instruction:
-    return _own_operands(collective, collective.shape)
-
-
-@EXPANSIONS.on("collective-permute", "collective-permute-start")
-def expand_permute(permute: Instruction) -> Instruction:
-    """A replica that nothing is sent to gets zeros."""
-    pairs, is_start = permute["source_target_pairs"], permute.opcode.endswith("start")
-    if any(pair != (0, 0) for pair in pairs):
-        raise SEVERAL_DEVICES.error(permute)
-    shape = permute.shape.elements[1] if is_start else permute.shape
-    received = _own_operands(permute, shape) if pairs else zeros(shape)
-    return _started(permute, received) if is_start else received
-
-
-@EXPANSIONS.on("ragged-all-to-all")
-def expand_ragged_exchange(exchange: Instruction) -> Instruction:
-    """Each run of rows goes from its place in the input to its place in the output."""
-    source, output, *places = exchange.operands
-    if not _names_one_device(exchange["replica_groups"]):
-        raise SEVERAL_DEVICES.error(exchange)
-    row = Term(ops.iota(places[0].dtype, output.dims[:1], 0))
-    for run in range(places[0].size):
-        origin, count, target = (Term(pick(ops.reshape(x, [x.size]), 0, run)) for x in places[:3])
-        inside = (row >= target) & (row < target + count)
-        moved = take(source, 0, (row - target + origin).node)
-        output = ops.select(ops.broadcast(inside.node, output.dims, [0]), moved, output)
-    return output
 
 
 @EXPANSIONS.on("custom-call")
