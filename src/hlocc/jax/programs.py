@@ -38,7 +38,7 @@ class JaxProgram:
             raise UnsupportedError(f"cannot run this program: {reason}")
         self._options, self._bytecode = options, _bytecode(module)
         # This text has no source locations, so a program is found again wherever it is traced from.
-        self.key = cache.key(module.operation.get_asm(assume_verified=True), options, machine)
+        self.key = cache.key(module.operation.get_asm(assume_verified=True, use_local_scope=True), options, machine)
         image = cache.get(self.key) if options.cache else None
         if image is None:
             with self._compilation() as compilation:

@@ -19,6 +19,7 @@ from hlocc.machine import Machine
 from hlocc.options import Options
 
 _POINTER_BYTES = 8
+_TINY_TEXT = 6000  # bytes; a first unit this short is all of a program, and not worth starting a thread for
 _MAX_WORKERS = 16  # one Python thread cannot write units fast enough for more
 
 _flag_lock = threading.Lock()
@@ -142,7 +143,8 @@ class _Queue:
     def put(self, job: ctypes.Structure) -> None:
         self.jobs.append(job)
         os.write(self._writer, ctypes.addressof(job).to_bytes(_POINTER_BYTES, sys.byteorder))
-        if len(self._threads) < self._max_workers:
+        is_tiny = len(self.jobs) == 1 and len(job.text) < _TINY_TEXT
+        if len(self._threads) < self._max_workers and not is_tiny:
             thread = threading.Thread(target=self._serve, name="hlocc-llvm", daemon=True)
             thread.start()
             host.keep_off_this_core(thread)

@@ -25,12 +25,17 @@ from hlocc.options import Options
 from hlocc.runtime.abi import Image, Signature
 
 MAX_BYTES = 1 << 30
-MAX_ENTRIES = 2000
+MAX_ENTRIES = 20_000  # each JAX operation outside jit is a program
 _SUFFIX = ".hlocc"
 
 
 def folder() -> Path:
-    return Path(os.environ.get("HLOCC_CACHE_DIR") or platformdirs.user_cache_dir("hlocc"))
+    return Path(os.environ.get("HLOCC_CACHE_DIR") or _users_folder())
+
+
+@functools.cache
+def _users_folder() -> str:
+    return platformdirs.user_cache_dir("hlocc")
 
 
 def key(text: str, options: Options, machine: Machine) -> str:
@@ -71,8 +76,8 @@ def write(key: str, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=folder(), suffix=_SUFFIX, delete=False) as file:
             file.writelines([_checksum(key, content), content])
         os.replace(file.name, folder() / (key + _SUFFIX))
-        # Looking at every entry takes as long as a small compile, so small writes seldom do.
-        if len(content) > MAX_BYTES // 1000 or zlib.crc32(key.encode()) % 32 == 0:
+        # Looking at every entry takes as long as many small compiles, so small writes seldom do.
+        if len(content) > MAX_BYTES // 2000 or zlib.crc32(key.encode()) % 512 == 0:
             evict()
 
 

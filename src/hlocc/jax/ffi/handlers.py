@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from concurrent.futures import Future
 from ctypes import c_int32, c_int64, c_void_p
 from typing import Any
 
@@ -20,6 +21,8 @@ from hlocc.options import near_misses
 _Service = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 _FIELDS_OFFSET = 16  # in a service's arguments
 
+_futures: dict[int, Future[str | None]] = {}  # each gives the message of its error, if any
+
 # What a handler may ask for, in the order of `XLA_FFI_Api`.
 _SERVICES = """Error_GetMessage Error_Destroy Handler_Register Stream_Get Type_Register ExecutionContext_Get State_Set
 State_Get DeviceMemory_Allocate DeviceMemory_Free ThreadPool_Schedule ThreadPool_NumThreads Future_Create
@@ -30,6 +33,7 @@ Future_SetAvailable Future_SetError RunId_Get DeviceOrdinal_Get"""
 def caller() -> int:
     """The address of the custom call target that calls handlers."""
     native.provide("new_site", _new_site)
+    native.provide("wait_for_future", _wait_for_future)
     return native.addresses()["call_handler"]
 
 
@@ -89,6 +93,9 @@ def _api() -> int:
         "Error_Destroy": lambda args: None,
         "ThreadPool_Schedule": _run_task,
         "ThreadPool_NumThreads": _count_threads,
+        "Future_Create": _new_future,
+        "Future_SetAvailable": _finish_future,
+        "Future_SetError": _fail_future,
         "RunId_Get": _answer_zero,
         "DeviceOrdinal_Get": _answer_zero,
     }
@@ -126,6 +133,28 @@ def _run_task(args: int) -> None:
 def _count_threads(args: int) -> None:
     _, answer = read_array(c_void_p, args + _FIELDS_OFFSET, 2)
     c_int64.from_address(answer).value = 1
+
+
+def _new_future(args: int) -> None:
+    future: Future[str | None] = Future()
+    _futures[id(future)] = future
+    c_void_p.from_address(args + _FIELDS_OFFSET).value = id(future)
+
+
+def _finish_future(args: int) -> None:
+    (future,) = read_array(c_void_p, args + _FIELDS_OFFSET, 1)
+    _futures[future].set_result(None)
+
+
+def _fail_future(args: int) -> None:
+    future, error = read_array(c_void_p, args + _FIELDS_OFFSET, 2)
+    _futures[future].set_result(ctypes.string_at(error).decode())
+
+
+def _wait_for_future(future: int, _: int) -> int | None:
+    message = _futures[future].result()
+    del _futures[future]
+    return None if message is None else _error(message)
 
 
 def _answer_zero(args: int) -> None:

@@ -27,6 +27,7 @@ Entry = structure("Entry", key=c_char * KEY_LENGTH, value=c_void_p, next=c_void_
 # A call of a handler, but for the addresses of its arrays.
 Site = structure("Site", frame=frames.Frame, handler=c_void_p, buffers=c_void_p)
 
+_FROM_PYTHON = ("new_site", "wait_for_future", "describe_failure")
 _ASK_PYTHON = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int64)
 
 _DIRECTORY = f"""
@@ -84,6 +85,7 @@ _FILL_BUFFER = """
 
 _TO_HANDLERS = f"""
 @new_site = global ptr null
+@wait_for_future = global ptr null
 
 ; A custom call target. The results' addresses follow the operands', and `config` starts with a key.
 define i32 @call_handler(ptr %addresses, ptr %results, ptr %config, i64 %config_size) {{
@@ -116,7 +118,16 @@ fill:
 {each("n", "%count", _FILL_BUFFER)}
   %handler = load ptr, ptr Site(%site).handler
   %error = call ptr %handler(ptr %frame)
-  %failed = icmp ne ptr %error, null
+  %future = load ptr, ptr Frame(%frame).future
+  %is_done = icmp eq ptr %future, null
+  br i1 %is_done, label %done, label %wait
+wait:
+  %wait_for_future = load ptr, ptr @wait_for_future
+  %late_error = call ptr %wait_for_future(ptr %future, i64 0)
+  br label %done
+done:
+  %outcome = phi ptr [%error, %n.done], [%late_error, %wait]
+  %failed = icmp ne ptr %outcome, null
   %status = zext i1 %failed to i32
   ret i32 %status
 }}
@@ -194,7 +205,7 @@ fail:
 @functools.cache
 def addresses() -> dict[str, int]:
     use_cache = Options.resolve("cpu", {}).cache
-    exports = ("add_entry", "new_site", "call_handler", "describe_failure", "run_for_xla")
+    exports = ("add_entry", "call_handler", "run_for_xla", *_FROM_PYTHON)
     return jit.link_for_good(object_code("XLA's FFI", _source, use_cache), exports, library(use_cache).caller_imports)
 
 
@@ -204,7 +215,7 @@ def add_entry(key: str, value: int) -> None:
 
 
 def provide(name: str, function: Callable[[int, int], int | None]) -> None:
-    """Give native code one of the Python functions that it asks for: `new_site` or `describe_failure`."""
+    """Give native code one of the Python functions that it asks for."""
     c_void_p.from_address(addresses()[name]).value = ctypes.cast(forever(_ASK_PYTHON(function)), c_void_p).value
 
 

@@ -90,6 +90,10 @@ class Loaded:
             output_kind_ids=keep(c_int64, [handles.MEMORY_KINDS.index(kind) for kind in output_kinds]),
         )
 
+    @property
+    def is_being_handed_over(self) -> bool:
+        return any(program is self.program for program, _ in list(_prepared.values()))
+
     def _keep(self, element: Any, values: Sequence[Any]) -> int:
         self._arrays.append(array(element, values))
         return addressof(self._arrays[-1])

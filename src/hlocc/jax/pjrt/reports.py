@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlib import _hlo
 
+from hlocc.errors import UnsupportedError
 from hlocc.jax.pjrt import api
 from hlocc.jax.pjrt.executables import Code, living
 
@@ -31,6 +32,8 @@ def _memory_stats(args: Any) -> None:
 def _optimized_program(args: Any) -> None:
     """JAX asks twice: for the size, and then for the bytes."""
     loaded, code = living[args.executable], Code.from_address(args.code)
+    if loaded.is_being_handed_over:  # jaxlib looks here for shardings, which one device does not need
+        raise UnsupportedError("the optimized program is only worked out for people to read")
     if not loaded.optimized_proto:
         module = _hlo.hlo_module_from_text(loaded.program.optimized_hlo()).as_serialized_hlo_module_proto()
         config = _field(1, _read_field(module, _PROGRAM_SHAPE_FIELD))
