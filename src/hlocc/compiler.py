@@ -13,9 +13,9 @@ from hlocc.errors import Source
 from hlocc.fusion.listing import as_hlo
 from hlocc.fusion.packing import pack_contractions
 from hlocc.fusion.plan import Plan, fuse
+from hlocc.fusion.splitting import split_batched_loops
 from hlocc.hlo import devices
 from hlocc.hlo.digest import digest_of
-from hlocc.fusion.splitting import split_batched_loops
 from hlocc.hlo.graph import Module
 from hlocc.kernel import printer
 from hlocc.kernel.ir import Function
@@ -97,8 +97,8 @@ class Compilation:
     def driver(self) -> Driver:
         return Driver(self.plan, self.buffers, self.machine, self.is_plain)
 
-    def image(self) -> Image:
-        driver = self.driver()
+    def image(self, driver: Driver | None = None) -> Image:
+        driver = driver or self.driver()
         if self.options.needs_whole_module:
             self.whole = OpenModule(driver.functions(), self.machine, self.options, self.dump)
             objects = [self.whole.object_code]

@@ -31,7 +31,7 @@ def replace_calls(module: llvm.ModuleRef, machine: Machine) -> None:
                 b.function.is_inlined = True
                 functions.append(b.function)
     if functions:
-        library = llvm.parse_assembly(lower(functions, machine), module._context)
+        library = llvm.parse_assembly(lower(functions, machine))
         library.triple, library.data_layout = module.triple, module.data_layout
         module.link_in(library)
         for function in functions:

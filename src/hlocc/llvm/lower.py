@@ -251,7 +251,7 @@ class _FunctionWriter:
                 return f'atomicrmw {detail} {", ".join(map(self._typed, operands))} syncscope("device") monotonic'
             case "return":
                 self.has_returned = True
-                return f"ret {self._typed(operands[0])}"
+                return f"ret {self._typed(operands[0])}" if operands else "ret void"
         raise AssertionError(f"no lowering for {op}")
 
     def _alignment(self, address: Value, moved: Value) -> int:

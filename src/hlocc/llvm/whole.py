@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import llvmlite.binding as llvm
@@ -39,6 +40,10 @@ class WholeModule:
     def object_code(self) -> bytes:
         return pipeline.object_code(self._unit, self.machine, self.options)
 
+    def object_code_with(self, link: Callable[[str], str]) -> bytes:
+        """The object file of the module that `link` makes from this one's text."""
+        return pipeline.object_code(link(self.text), self.machine, self.options)
+
 
 class OpenModule(WholeModule):
     """The same stages with the user's hooks, flags and dumps. Hooks run here, once; LLVM runs in other processes."""
@@ -46,6 +51,8 @@ class OpenModule(WholeModule):
     def __init__(self, functions: Iterable[Function], machine: Machine, options: Options, dump: Dump | None) -> None:
         self._flags = flags.check(options)
         super().__init__(functions, machine, options)
+        if machine.vector_bytes == 64:  # Functions that a hook adds lack the attribute that asks for this width.
+            self.machine = dataclasses.replace(machine, features=f"{machine.features},-prefer-256-bit")
         self._write = dump.write if dump else lambda what, content: None
 
     @cached_property
@@ -86,6 +93,10 @@ class OpenModule(WholeModule):
             self._write("llvm-codegen-passes.txt", times)
         return code
 
+    def object_code_with(self, link: Callable[[str], str]) -> bytes:
+        self.optimized_text = link(self.optimized_text)
+        return self.object_code
+
     def _run(self, product: str, text: str) -> tools.Outcome:
         target = self.machine.triple, self.machine.cpu, self.machine.features
         return tools.run_llvmlite(Request(product, self._flags.llvmlite, target, self.options.opt_level), text)
@@ -96,7 +107,8 @@ class OpenModule(WholeModule):
         replacement = hook(module)
         if not isinstance(replacement, llvm.ModuleRef | ir.Module | str | None):
             raise Error(
-                f"{name} returned a {type(replacement).__name__}", hint="return an LLVM module, its text or None"
+                f"{name} returned a value of type {type(replacement).__name__}",
+                hint="return an LLVM module, its text or None",
             )
         module = self._parse(str(module if replacement is None else replacement), f"{name} left")
         entry = self.functions[-1].name
@@ -106,7 +118,8 @@ class OpenModule(WholeModule):
 
     def _parse(self, text: str, origin: str) -> llvm.ModuleRef:
         try:
-            module = llvm.parse_assembly(text, llvm.create_context())
+            # In the global context, which is where hooks parse what they link in, and which outlives every module.
+            module = llvm.parse_assembly(text)
             module.verify()
         except RuntimeError as error:
             raise Error(f"the LLVM IR that {origin} is not valid:\n{str(error).strip()}") from None
