@@ -100,7 +100,7 @@ class Compilation:
     def image(self, driver: Driver | None = None) -> Image:
         driver = driver or self.driver()
         if self.options.needs_whole_module:
-            self.whole = OpenModule(driver.functions(), self.machine, self.options, self.dump)
+            self.whole = self.whole_of(driver)
             objects = [self.whole.object_code]
         else:
             objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)

@@ -18,8 +18,6 @@ from hlocc.checking.xla import XlaProgram, text_for_xla
 from hlocc.cli import array_files, common
 from hlocc.errors import Error
 from hlocc.hlo.graph import Module
-from hlocc.llvm.target import machine_for
-from hlocc.options import Options
 from hlocc.reference import Value
 from hlocc.report import table
 from hlocc.report.limits import limits_for
@@ -70,7 +68,7 @@ def bench(
     flags["cache"] = flags["cache"] or False
     options = common.resolve(flags)
     modules = common.read_modules(file, number)
-    compiler.compile(_WARM_UP, **flags)
+    compiler.compile(_WARM_UP, cache=flags["cache"])
     if against:
         XlaProgram(hlo.parse(hlo.read(_WARM_UP)))
     differences = []
@@ -89,17 +87,17 @@ def bench(
             click.echo(f"  XLA's time over hlocc's: {ratios}")
             difference = disagreement(ours.result, theirs.result)
         if is_profiled:
-            _print_profile(module, options, arguments, seconds, rows)
+            _print_profile(compiler.Compilation(module, options), arguments, seconds, rows)
         if difference:
             differences.append(f"{module.name} disagrees with XLA: {difference}")
     if differences:
         raise Error("\n".join(differences), hint="ask `hlocc run --check`")
 
 
-def _print_profile(module: Module, options: Options, arguments: list[Value], seconds: float, rows: int) -> None:
-    limits = limits_for(machine_for(options).threads)
+def _print_profile(compilation: compiler.Compilation, arguments: list[Value], seconds: float, rows: int) -> None:
+    limits = limits_for(compilation.machine.threads)
     click.echo(f"  {limits}")
-    for line in table.lines(profile(module, options, arguments, seconds, limits), rows):
+    for line in table.lines(profile(compilation, arguments, seconds, limits), rows):
         click.echo(line)
 
 
