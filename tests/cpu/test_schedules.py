@@ -98,3 +98,9 @@ def test_long_sums_stay_accurate(shape):
     x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
     total = hlocc.compile(text_of(lambda x: x.sum(axis), x), cache=False)(x)
     np.testing.assert_allclose(total, float(np.float32(0.1)) * max(shape), rtol=1e-6)
+
+
+def test_a_running_reduction_of_any_combiner_takes_linear_time():
+    x = normal(3, 200_000)
+    result = hlocc.compile(text_of(lambda x: lax.cumlogsumexp(x, 1, reverse=True), x), cache=False)(x)
+    np.testing.assert_allclose(result, np.logaddexp.accumulate(x[:, ::-1].astype(float), 1)[:, ::-1], 1e-4, 1e-4)

@@ -114,13 +114,11 @@ class Driver:
         inputs = set(finals[: len(kernel.inputs)])
         known = Buffers(_aliasing(finals), any(buffer in inputs for buffer in finals[len(kernel.inputs) :]))
         is_brief = kernel.work < (INLINED_CYCLES if self._loop_depth else CALL_CYCLES)
-        is_inlined = is_brief and b.function.size < INLINED_SIZE and not self.is_plain
+        is_inlined = is_brief and kernel.tasks == 1 and b.function.size < INLINED_SIZE and not self.is_plain
         key = identity(kernel), known, is_inlined
         if key not in self._compiled:
             name = f"kernel.{len(self._compiled)}"
-            function, finish, _ = self._compiled[key] = emit_kernel(
-                name, kernel, known, self.machine, self.is_plain
-            )
+            function, finish, _ = self._compiled[key] = emit_kernel(name, kernel, known, self.machine, self.is_plain)
             function.is_inlined = is_inlined
             yield from (each for each in (function, finish) if each and not each.is_inlined)
         function, finish, scratch = self._compiled[key]
@@ -132,8 +130,7 @@ class Driver:
             b.call(function if is_inlined else function.name, *addresses, self._scratch)
         if finish:
             b.call(finish.name, *addresses, self._scratch)
-        if not self._is_task:
-            self.after(kernel, function, finish)
+        self.after(kernel, function, finish)
 
     def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
         b, problem = self.b, problem_of(call)
@@ -179,8 +176,7 @@ class Driver:
                 self._share(self._copiers[size], addresses, tasks)
             elif size:
                 _copy_bytes(self.b, addresses[0], addresses[1], self.b.constant(I64, size))
-            if not self._is_task:
-                self.after(Move(source, target))
+            self.after(Move(source, target))
 
     # Control flow
 
@@ -220,13 +216,17 @@ class Driver:
         given = [self.call, self._homes[Home.CONSTANT].address, *map(self._address, shared)]
         self._task_count += 1
         b = Builder(f"trip.{self._task_count}", self.machine)
-        table, number, scratch = (b.parameter(*each) for each in (("buffers", POINTER), ("task", I64), ("scratch", POINTER)))
+        table, number, scratch = (
+            b.parameter(*each) for each in (("buffers", POINTER), ("task", I64), ("scratch", POINTER))
+        )
         call, constants, *addresses = (b.load(Pointer(table, POINTER), k) for k in range(len(given)))
         homes = {Home.CONSTANT: Pointer(constants, I8), Home.SCRATCH: Pointer(scratch, I8)}
         own_counter = b.local(I64, 1)
         b.store(own_counter, 0, number)
         with self._inside(b, call, homes):
-            self._addresses = {x.final(): at for x, at in zip([*shared, counter], [*addresses, own_counter.address], strict=True)}
+            self._addresses = {
+                x.final(): at for x, at in zip([*shared, counter], [*addresses, own_counter.address], strict=True)
+            }
             self._stop_unless_zero(b.call("hlocc_poll_task", call, scratch, returns=I32))
             yield from self._run(loop.plans[1])
         yield b.function
@@ -251,7 +251,9 @@ class Driver:
         with b.when(b.compare("slt", left, 0), is_rare=True):
             self._fuel.set(b.constant(I64, POLL_CYCLES))
             scratch = [self._homes[Home.SCRATCH].address] if self._is_task else []
-            self._stop_unless_zero(b.call("hlocc_poll_task" if scratch else "hlocc_poll", self.call, *scratch, returns=I32))
+            self._stop_unless_zero(
+                b.call("hlocc_poll_task" if scratch else "hlocc_poll", self.call, *scratch, returns=I32)
+            )
 
     def _stop_unless_zero(self, status: Value) -> None:
         with self.b.when(self.b.compare("ne", status, 0), is_rare=True):

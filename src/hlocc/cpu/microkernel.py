@@ -43,7 +43,7 @@ def plan_microkernel(tile: Tile, space: Space) -> list[Axis] | None:
     if jammed:
         jammed.jam = height
         rows = [*(axis for axis in rows if axis is not jammed), jammed]
-    span = max((position.high - position.low for position in columns), default=0) * root.instruction.dtype.bytes
+    span = max((space.reach(position, reduced) for position in columns), default=0) * root.instruction.dtype.bytes
     is_streamed = not panel and span > machine.l2_bytes and vector.extent > 2 * vector.lanes
     depth = STREAMED_DEPTH if is_streamed else DEPTH
     if space.terms > depth * 3 // 2:

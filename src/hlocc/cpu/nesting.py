@@ -77,7 +77,8 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     jammed = [axis for axis in kept if axis.jam > 1]
     if vector.is_reduced:
         return [*outer, *jammed, *sorted([*reduced, vector], key=lambda axis: (axis.jam > 1, axis is vector))]
-    is_deep = space.terms > 2 * STREAMS and space.terms * vector.extent * 4 > machine.l1_bytes * 2
+    reach = max(space.reach(access.position, reduced) for access in space.accesses)
+    is_deep = space.terms > 2 * STREAMS and min(reach, space.terms * vector.extent) * 4 > machine.l1_bytes * 2
     if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
         reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
     return [*outer, vector, *jammed, *reduced]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,6 +83,10 @@ class Space:
             return stride
         block, lane = Variable("block", 0, vector.variable.high // lanes), lane_of(lanes)
         return access.position.substitute({vector.variable: block.expr * lanes + lane.expr}).stride(lane)
+
+    def reach(self, position: Expr, axes: Iterable[Axis]) -> int:
+        """How many elements apart the first and last that some axes access are."""
+        return sum(abs(position.stride(axis.variable) or 0) * (axis.extent - 1) for axis in axes)
 
     def cuts_along(self, axis: Axis) -> list[int]:
         """Where some condition on this axis alone changes."""

@@ -43,6 +43,11 @@ class Kernel:
             output: old for stage in self.stages for output, old in zip(stage.outputs, stage.overwrites, strict=False)
         }
 
+    @property
+    def is_undefined(self) -> bool:
+        """Whether it only fills arrays that nothing reads before they are overwritten."""
+        return all("is_undefined" in root.instruction.attributes for stage in self.stages for root in stage.roots)
+
     def accumulates(self, stage: Stage) -> bool:
         """Whether a stage's reductions span tiles, so that each task keeps partial results."""
         return any(axis.positions[stage] in stage.reduced for axis in self.grid)

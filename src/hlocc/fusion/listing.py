@@ -27,7 +27,7 @@ def as_hlo(plan: Plan) -> Computation:
             new = step.instruction.with_operands([value_of(operand) for operand in step.instruction.operands])
             bodies = tuple(map(as_hlo, step.plans))
             if new.opcode == "while":
-                new = new.with_attributes(condition=bodies[0], body=bodies[1])
+                new = _without_hints(new, new).with_attributes(condition=bodies[0], body=bodies[1])
             elif bodies:
                 new = new.with_attributes(branch_computations=bodies)
             values[step.instruction] = new
@@ -50,6 +50,6 @@ def _fusion(kernel: Kernel, inputs: list[Instruction]) -> Instruction:
 
 
 def _without_hints(old: Instruction, new: Instruction) -> Instruction:
-    hints = "vector_dimension", "extents_read"
+    hints = "vector_dimension", "extents_read", "is_undefined", "independent_trips"
     attributes = {name: value for name, value in new.attributes.items() if name not in hints}
     return Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)

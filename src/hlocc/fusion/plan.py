@@ -7,7 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from hlocc.fusion.cost import cycles
-from hlocc.fusion.grouping import Grouping
+from hlocc.fusion.grouping import Grouping, SerialGrouping
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.stage import Elements, Kind, Stage
 from hlocc.fusion.staging import array_operands, form_stages, results_of
@@ -68,7 +68,8 @@ def fuse(
         stage = kernel.stages[0]
         if stage.kind is Kind.OPAQUE:
             instruction = stage.roots[0].instruction
-            plans = [fuse(callee, machine, is_tiled, grouping) for callee in _callees(instruction)]
+            inner = SerialGrouping if "independent_trips" in instruction.attributes else grouping
+            plans = [fuse(callee, machine, is_tiled, inner) for callee in _callees(instruction)]
             steps.append(Control(instruction, needs[stage], stage.outputs, plans))
         else:
             steps.append(kernel)

@@ -273,6 +273,8 @@ def _refusal(use: Use, instruction: Instruction) -> str:
     # The holes of an interior padding would make every load a gather.
     unclamped = [condition.unclamped() for condition in conditions]
     is_simple = all(all(c.stride(variable) is not None for variable in c.variables) for c in unclamped)
+    is_cut = all(len(condition.variables) <= 1 for condition in unclamped)
+    is_simple &= is_cut or stage.points <= 2 * instruction.size  # or else each use of an element pays for a test
     fits = len(conditions | stage.conditions) <= MAX_CONDITIONS
     may_cut = is_simple and fits and stage.kind in (Kind.LOOP, Kind.UPDATE)
     return "" if may_cut else "its user's loops cannot be cut at the edges of its pieces"

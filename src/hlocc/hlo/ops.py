@@ -25,6 +25,12 @@ def full(dtype: DType, dims: Sequence[int], value: Any) -> Instruction:
     return broadcast(constant(np.array(value, dtype.numpy)), dims, ())
 
 
+def undefined(dtype: DType, dims: Sequence[int]) -> Instruction:
+    """Zeros that nothing will read, so that they need not be written."""
+    zero = constant(np.zeros((), dtype.numpy))
+    return Instruction("broadcast", Shape(dtype, tuple(dims)), (zero,), {"dimensions": (), "is_undefined": True})
+
+
 def full_like(x: Instruction, value: Any) -> Instruction:
     return full(x.dtype, x.dims, value)
 

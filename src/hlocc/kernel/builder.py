@@ -327,7 +327,7 @@ class Builder:
         self.function.callees[callee] = None
         return self.pure("call", callee.returns, arguments, callee)
 
-    def finish(self, result: Value) -> None:
+    def finish(self, result: Value | None) -> None:
         """Return from the function."""
-        self.function.returns = result.type
-        self.effect("return", VOID, (result,))
+        self.function.returns = result.type if result else VOID
+        self.effect("return", VOID, (result,) if result else ())

@@ -27,6 +27,7 @@ class Home(Enum):
     CONSTANT = "constant"
     ARENA = "arena"
     STACK = "stack"
+    SCRATCH = "scratch"  # each thread has its own
 
 
 @dataclass(eq=False)
@@ -71,6 +72,7 @@ class Assignment:
     frames: dict[Plan, Frame]
     constants: bytes
     arena_bytes: int
+    scratch_bytes: int
 
 
 def partial_offsets(kernel: Kernel) -> tuple[dict[Instruction, int], int]:
@@ -98,11 +100,15 @@ def assign(entry: Plan, aliases: Mapping[int, int], stack_bytes: int = STACK_BYT
     for buffer in temporaries:
         if buffer.bytes <= STACK_BUFFER_BYTES and stack < stack_bytes:
             buffer.home, stack = Home.STACK, stack + arena.aligned(buffer.bytes)
-    temporaries = [buffer for buffer in temporaries if buffer.home is Home.ARENA]
-    offsets, size = arena.pack([arena.Lifetime(buffer.first, buffer.last, buffer.bytes) for buffer in temporaries])
-    for buffer, offset in zip(temporaries, offsets, strict=True):
+    sizes = [_place([buffer for buffer in temporaries if buffer.home is home]) for home in (Home.ARENA, Home.SCRATCH)]
+    return Assignment(program.frames, bytes(program.constant_data), *sizes)
+
+
+def _place(buffers: Sequence[Buffer]) -> int:
+    offsets, size = arena.pack([arena.Lifetime(buffer.first, buffer.last, buffer.bytes) for buffer in buffers])
+    for buffer, offset in zip(buffers, offsets, strict=True):
         buffer.place = offset
-    return Assignment(program.frames, bytes(program.constant_data), size)
+    return size
 
 
 class _Program:
@@ -179,6 +185,8 @@ class _Assigner:
         if not is_shared and self._is_spent(number, old):
             return self._define(number, output, self._buffer(old))
         buffer = self._define(number, output)
+        if "is_undefined" in old.attributes:
+            return buffer
         self.frame.copies_before.setdefault(step, []).append(Move(self._buffer(old), buffer))
         return buffer
 
@@ -220,11 +228,14 @@ class _Assigner:
             else:
                 state.append(self._take_over(number, loop, output, initial, initial in shared))
         verdict = self.frame.workspaces[loop] = self._temporary(condition.results[0].shape)
-        start = self.program.clock
+        start, outer = self.program.clock, len(self.program.temporaries)
         _Assigner(self.program, condition, state, [verdict]).run()
         _Assigner(self.program, body, state, state).run(is_loop=True)
         for source, _ in self.program.frames[body].swaps:
             source.first = start
+        if "independent_trips" in loop.instruction.attributes:
+            for buffer in self.program.temporaries[outer:]:
+                buffer.home = Home.SCRATCH
 
     def _conditional(self, number: int, step: Control) -> None:
         """A result takes over an operand that some branch passes on, or updates in place."""

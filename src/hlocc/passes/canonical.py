@@ -107,7 +107,8 @@ def start_from_a_neutral_value(reduction: Instruction) -> Instruction | None:
         return None
     x, initial = reduction.operands
     value = splat_value(initial)
-    if value is not None and (opcode not in ("add", "multiply", "xor") or float(value) == (opcode == "multiply")):
+    is_idempotent = opcode not in ("add", "multiply", "xor") or (opcode == "multiply" and dtype.bits == 1)
+    if value is not None and (is_idempotent or float(value) == (opcode == "multiply")):
         return None
     if dtype.is_float:
         with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from hlocc.hlo import ops
-from hlocc.hlo.graph import Computation, Instruction, Origin, post_order
+from hlocc.hlo.graph import Computation, Instruction, post_order
 from hlocc.hlo.patterns import splat_value
 from hlocc.hlo.shapes import tuple_shape
 from hlocc.passes.rewrite import RuleSet
@@ -109,13 +109,13 @@ class Loop:
     initial: list[Instruction]
     test: Body
     body: Body
-    origin: Origin | None
+    original: Instruction
 
     @staticmethod
     def open(loop: Instruction) -> Loop:
         initial = ops.leaves(loop.operands[0])
         slots = slots_for(initial)
-        return Loop(slots, initial, Body.open(loop["condition"], slots), Body.open(loop["body"], slots), loop.origin)
+        return Loop(slots, initial, Body.open(loop["condition"], slots), Body.open(loop["body"], slots), loop)
 
     @property
     def unchanged(self) -> dict[Instruction, Instruction]:
@@ -130,8 +130,8 @@ class Loop:
         slots, unchanged = [self.slots[k] for k in kept], self.unchanged
         body = Body(self.body.name, [self.body.results[k] for k in kept], self.body.effects)
         state = ops.make_tuple(self.initial[k] for k in kept)
-        loop = ops.while_loop(self.test.close(slots, changes, is_test=True), body.close(slots, changes), state)
-        loop.origin = self.origin
+        callees = {"condition": self.test.close(slots, changes, is_test=True), "body": body.close(slots, changes)}
+        loop = Instruction("while", state.shape, [state], {**self.original.attributes, **callees}, self.original.origin)
         finals = list(self.initial)
         for number, k in enumerate(kept):
             if self.slots[k] not in unchanged:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container
 
 from hlocc.hlo import ops
@@ -24,8 +25,8 @@ LARGE_STATE = 1024  # elements
 _FUSIBLE = ELEMENTWISE | REARRANGEMENTS | {"parameter", "constant", "iota", "dynamic-slice", "concatenate"}
 
 
-def tidy_control_flow(computation: Computation, is_in_loop: bool = False) -> Computation:
-    """Give every loop and branch flat tuples, without the arrays that are constant or never used."""
+def used_elements(computation: Computation) -> dict[Instruction, set[int] | None]:
+    """Which elements of each tuple are read."""
     used: dict[Instruction, set[int] | None] = {computation.root: None}  # None: the whole tuple
     for instruction in computation.instructions:
         for operand in instruction.operands:
@@ -33,6 +34,12 @@ def tidy_control_flow(computation: Computation, is_in_loop: bool = False) -> Com
                 used[operand] = None
             elif (elements := used.setdefault(operand, set())) is not None:
                 elements.add(instruction["index"])
+    return used
+
+
+def tidy_control_flow(computation: Computation, is_in_loop: bool = False) -> Computation:
+    """Give every loop and branch flat tuples, without the arrays that are constant or never used."""
+    used = used_elements(computation)
 
     def edit(old: Instruction, new: Instruction) -> tuple[Instruction, Instruction]:
         new = with_bodies(new, lambda body: tidy_control_flow(body, is_in_loop or old.opcode == "while"))
@@ -47,13 +54,15 @@ def tidy_control_flow(computation: Computation, is_in_loop: bool = False) -> Com
 def _tidy_loop(old: Instruction, used: set[int] | None, is_in_loop: bool) -> tuple[Instruction, Instruction]:
     loop = Loop.open(old)
     known = {slot: value for slot, value in loop.unchanged.items() if is_self_contained(value)}
-    trips = _trip_count(loop, known)
+    trips = trip_count(loop)
     if trips is not None and not old.has_effect and _should_unroll(loop, trips, is_in_loop):
         values = loop.initial
         for _ in range(trips):
             values = loop.body.substituted(dict(zip(loop.slots, values, strict=True))).results
         return old, ops.nest(old.shape, values)
 
+    for k in _overwritten_slots(loop, trips):
+        loop.initial[k] = ops.undefined(loop.slots[k].dtype, loop.slots[k].dims)
     unchanged, numbers = loop.unchanged, {slot: k for k, slot in enumerate(loop.slots)}
     wanted = [slot for k, slot in enumerate(loop.slots) if (used is None or k in used) and slot not in unchanged]
     live, pending = set(), [*loop.test.roots, *loop.body.effects, *wanted]
@@ -65,18 +74,41 @@ def _tidy_loop(old: Instruction, used: set[int] | None, is_in_loop: bool) -> tup
     return new, ops.nest(old.shape, finals)
 
 
-def _trip_count(loop: Loop, known: dict[Instruction, Instruction]) -> int | None:
+def trip_count(loop: Loop) -> int | None:
     """Of a loop that counts up by one from a constant to a constant."""
     (test,) = loop.test.results
     if test.opcode != "compare" or test["direction"] != "LT" or test.operands[0] not in loop.slots:
         return None
     counter, bound = test.operands
     k = loop.slots.index(counter)
-    step, first, last = loop.body.results[k], splat_value(loop.initial[k]), splat_value(known.get(bound, bound))
+    step, first, last = (
+        loop.body.results[k],
+        splat_value(loop.initial[k]),
+        splat_value(loop.unchanged.get(bound, bound)),
+    )
     counts = step.opcode == "add" and step.operands[0] is counter and splat_value(step.operands[1]) == 1
     if not (counts and counter.dtype.is_integer) or first is None or last is None:
         return None
     return max(int(last) - int(first), 0)
+
+
+def _overwritten_slots(loop: Loop, trips: int | None) -> list[int]:
+    """The arrays that a scan fills, one row on each trip, without ever reading them."""
+    if not trips:
+        return []
+    counter = loop.test.results[0].operands[0]
+    if splat_value(loop.initial[loop.slots.index(counter)]) != 0:
+        return []
+    roots = [*loop.test.roots, *loop.body.roots]
+    uses = Counter([*roots, *(operand for each in post_order(roots) for operand in each.operands)])
+    return [
+        k
+        for k, (slot, new) in enumerate(zip(loop.slots, loop.body.results, strict=True))
+        if new.opcode == "dynamic-update-slice"
+        and new.operands[:3:2] == (slot, counter)
+        and uses[slot] == uses[new] == 1
+        if slot.dims == (trips, *new.operands[1].dims[1:])
+    ]
 
 
 def _should_unroll(loop: Loop, trips: int, is_in_loop: bool) -> bool:
@@ -129,7 +161,7 @@ def _hoist(old: Instruction) -> tuple[Instruction, Instruction]:
     changes = dict(zip(hoisted, slots, strict=True))
     test, body = loop.test.substituted(changes), loop.body.substituted(changes)
     body.results += slots
-    wider = Loop(loop.slots + slots, loop.initial + values, test, body, loop.origin)
+    wider = Loop(loop.slots + slots, loop.initial + values, test, body, loop.original)
     read = {operand for each in post_order([*test.roots, *body.roots]) for operand in each.operands}
     read.update(test.results, (x for x, slot in zip(body.results, wider.slots, strict=True) if x is not slot))
     new, finals = wider.close(

@@ -16,7 +16,15 @@ from hlocc.llvm.template import expand, structure
 from hlocc.options import Options
 from hlocc.runtime import blocks, cache, entry, threads, workers
 
-_PROGRAM_IMPORTS = ("hlocc_parallel_for", "hlocc_scratch", "hlocc_poll", "hlocc_parallel_loops", "hlocc_poll_task", "hlocc_exchange", "hlocc_device_number")
+_PROGRAM_IMPORTS = (
+    "hlocc_parallel_for",
+    "hlocc_scratch",
+    "hlocc_poll",
+    "hlocc_parallel_loops",
+    "hlocc_poll_task",
+    "hlocc_exchange",
+    "hlocc_device_number",
+)
 _PYTHON_ENTRIES = ("hlocc_call", "hlocc_call_checked")
 _CALLER_IMPORTS = ("hlocc_run_program", "hlocc_take_block", "hlocc_give_back_block")
 _OWN = ("hlocc_run", "hlocc_prepare_blocks", "hlocc_idle_limit", "hlocc_idle_bytes")
