@@ -24,8 +24,10 @@ def step(x: jax.Array) -> jax.Array:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu,hlocc")
     x = np.arange(4, dtype=np.float32)
     strided, placed = np.arange(8, dtype=np.float32)[::2], jax.device_put(x)
+    on_hlocc = jax.device_put(x, jax.devices("hlocc")[0])
     xla, jitted = jax.jit(step), hlocc.jit(step, cache=False)
     executable = hlocc.compile(xla.lower(x).compiler_ir("hlo").as_hlo_text(), cache=False)
     calls = {
@@ -37,6 +39,7 @@ def main() -> None:
         "hlocc.jit, JAX array": lambda: jitted(placed).block_until_ready(),
         "jax.jit, NumPy array": lambda: xla(x).block_until_ready(),
         "jax.jit, JAX array": lambda: xla(placed).block_until_ready(),
+        "jax.jit, hlocc back end": lambda: xla(on_hlocc).block_until_ready(),
     }
     for name, call in calls.items():
         print(f"{name:28}{microseconds(call):8.2f} us")

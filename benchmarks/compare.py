@@ -1,6 +1,6 @@
 """Time hlocc beside XLA on the same programs, in one process, and check that their results agree.
 
-    python compare.py ['loops/*'] [--suite workloads|reports] [--through hlo|jit]
+    python compare.py ['loops/*'] [--suite workloads|reports] [--through hlo|jit|jax]
 
 Ratios are XLA's time over hlocc's, so above 1 is a win. Compile time runs from the lowered program to
 the end of the first call, less one steady call, with caches off. A call includes allocating its results.
@@ -11,6 +11,7 @@ import argparse
 import fnmatch
 import importlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -44,8 +45,8 @@ class Row:
     compile: float = 0.0
 
 
-def through_xla(fn: Any, args: Any) -> Build:
-    device = jax.devices("cpu")[0]
+def through_jax(fn: Any, args: Any, platform: str = "cpu") -> Build:
+    device = jax.devices(platform)[0]
     placed = jax.device_put(args, device)
     with jax.default_device(device):
         lowered = jax.jit(lambda *a: fn(*a), keep_unused=True).lower(*placed)
@@ -58,6 +59,8 @@ def through_xla(fn: Any, args: Any) -> Build:
 
 
 def through_hlocc(fn: Any, args: Any, through: str) -> Build:
+    if through == "jax":
+        return through_jax(fn, args, "hlocc")
     lowered = jax.jit(fn, keep_unused=True).lower(*args)
     text = lowered.compiler_ir("hlo").as_hlo_text(print_large_constants=True)
     leaves = jax.tree.leaves(args)
@@ -129,7 +132,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
     suite = importlib.import_module(options.suite)
     makers = getattr(suite, "CASES", None) or {k: lambda w=w: w(options.scale) for k, w in suite.WORKLOADS.items()}
     warm_up = (lambda x: x + 1, (np.ones(8, np.float32),))
-    first_call(through_xla(*warm_up))
+    first_call(through_jax(*warm_up))
     first_call(through_hlocc(*warm_up, options.through))
     for name in fnmatch.filter(makers, options.pattern):
         jax.config.update("jax_enable_x64", name.endswith("_f64"))
@@ -140,7 +143,7 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
             if name.startswith("result/"):
                 yield check(name, case, ours)
             else:
-                yield race(name, through_xla(case[0], case[1]), ours)
+                yield race(name, through_jax(case[0], case[1]), ours)
         except Exception as error:
             yield Row(name, f"{type(error).__name__}: {error}".splitlines()[0][:120])
 
@@ -159,11 +162,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="*")
     parser.add_argument("--suite", default="workloads", help="a module with WORKLOADS or CASES")
-    parser.add_argument("--through", choices=["hlo", "jit"], default="hlo")
+    parser.add_argument("--through", choices=["hlo", "jit", "jax"], default="hlo")
     parser.add_argument("--scale", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, help="also write the rows here")
     options = parser.parse_args()
+    if options.through == "jax":
+        os.environ["HLOCC_FLAGS"] = os.environ.get("HLOCC_FLAGS", "") + " --cache=false"
+        jax.config.update("jax_platforms", "cpu,hlocc")
 
     rows = []
     print(f"{'ms':40}{'XLA run':>10}{'hlocc':>10}{'ratio':>8}{'XLA compile':>14}{'hlocc':>8}{'ratio':>8}")

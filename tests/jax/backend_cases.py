@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
+from jax.experimental import io_callback, layout
 
 import hlocc
 from hlocc.jax import programs
@@ -41,6 +41,18 @@ def test_programs_for_several_devices_are_refused():
         jax.pmap(jnp.sin)(X)
 
 
+def test_other_layouts_are_refused():
+    columns = layout.Format(layout.Layout((1, 0)), jnp.asarray(X).sharding)
+    with pytest.raises(hlocc.Error, match="row-major"):
+        jax.jit(jnp.sin, out_shardings=columns)(X)
+
+
+def test_memory_kinds():
+    pinned = jnp.asarray(X).sharding.with_memory_kind("pinned_host")
+    for x in jax.device_put(step(X), pinned), jax.jit(lambda x: x + 1, out_shardings=pinned)(X):
+        assert (x.sharding.memory_kind, x.tolist()) == ("pinned_host", (X + 1).tolist())
+
+
 def test_transformations():
     def loss(w):
         return lax.scan(lambda total, row: (total + jnp.sum(w * row) ** 2, None), 0.0, X)[0]
@@ -66,6 +78,10 @@ def test_linear_algebra_and_fft_in_double_precision():
 )
 def test_arrays_go_there_and_back(array):
     np.testing.assert_array_equal(jax.jit(lambda x: x[::-1])(jax.device_put(array)), array[::-1])
+
+
+def test_a_transposed_result_is_row_major():
+    np.testing.assert_array_equal(jax.jit(jnp.transpose)(X), X.T)
 
 
 def test_numpy_shares_memory_both_ways():
@@ -115,6 +131,11 @@ def test_prints_keep_their_order(capsys):
     lax.fori_loop(0, 2, body, None)
     jax.effects_barrier()
     assert capsys.readouterr().out.split() == ["a0", "b", "a1", "b"]
+
+
+def test_a_program_without_results_still_prints(capsys):
+    jax.jit(lambda x: jax.debug.print("{}", x + 1))(1)
+    assert capsys.readouterr().out == "2\n"
 
 
 def test_callbacks_may_call_jax_and_keep_their_arguments():

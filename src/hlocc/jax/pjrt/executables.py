@@ -14,15 +14,18 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.errors import ArgumentError
 from hlocc.jax.lifetimes import array, forever
+from hlocc.jax.partitioning import partition
 from hlocc.jax.pjrt import api, execute, handles, layouts
 from hlocc.jax.pjrt.client import devices_of
 from hlocc.jax.pjrt.native import native
 from hlocc.jax.programs import JaxProgram
 from hlocc.options import Options
+from hlocc.runtime import entry
 
 Code = api.arguments("Code", code=c_void_p, size=c_int64, format=c_char_p, format_size=c_int64)
+_SIDES = "arg_attrs", "res_attrs"
 _TICKET = re.compile(rb"hlocc\.ticket\.(\d+)\.")
 
 living: dict[int, Loaded] = forever({})
@@ -35,25 +38,31 @@ class Placement:
 
     def __init__(self, module: ir.Module, options: xla_client.CompileOptions) -> None:
         self.replicas, self.partitions = options.num_replicas, options.num_partitions
-        if (count := self.replicas * self.partitions) > 1:
-            raise UnsupportedError(
-                f"this program is for {count} devices, and hlocc runs a program on one",
-                hint="use jax.vmap in place of pmap, shard_map or sharded arrays",
-            )
         assignment = options.device_assignment
         self.assignment = b"" if assignment is None else assignment.serialize()
         self.device_ids = [int(number) for number in re.findall(r"[{ ](\d+)(?=[ }])", repr(assignment))] or [0]
+        # That lists them partition by partition.
+        self.device_ids = [number for r in range(self.replicas) for number in self.device_ids[r :: self.replicas]]
         main = main_function(module).attributes
-        self.parameter_kinds, self.output_kinds = (_memory_kinds(main, name) for name in ("arg_attrs", "res_attrs"))
+        _check_row_major(main)
+        self.parameter_kinds, self.output_kinds = (_leaf_attributes(main, side, "mhlo.memory_kind") for side in _SIDES)
 
 
 def main_function(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
-def _memory_kinds(attributes: Any, name: str) -> dict[int, str]:
-    leaves = enumerate(attributes[name] if name in attributes else ())  # noqa: SIM401 (it has no `get`)
-    return {n: leaf["mhlo.memory_kind"].value for n, leaf in leaves if "mhlo.memory_kind" in leaf}
+def _leaf_attributes(attributes: Any, side: str, name: str) -> dict[int, str]:
+    """The values of one attribute, for the parameters or the results that have it."""
+    leaves = enumerate(attributes[side] if side in attributes else ())  # noqa: SIM401 (it has no `get`)
+    return {number: leaf[name].value for number, leaf in leaves if name in leaf}
+
+
+def _check_row_major(attributes: Any) -> None:
+    for side in _SIDES:
+        for layout in _leaf_attributes(attributes, side, "mhlo.layout_mode").values():
+            if layout.startswith("{") and layout != layouts.row_major_text(len(re.findall(r"\d+", layout))):
+                raise UnsupportedError(f"arrays on hlocc are row-major, and this program asks for the layout {layout}")
 
 
 class Loaded:
@@ -64,11 +73,12 @@ class Loaded:
         parameters, outputs = program.runnable.parameters, program.runnable.results
         parameter_kinds = [placement.parameter_kinds.get(n, "device") for n in range(len(parameters))]
         output_kinds = [placement.output_kinds.get(n, "device") for n in range(len(outputs))]
-        devices, keep = devices_of(client), self._keep
+        devices, keep, team = devices_of(client), self._keep, program.team
         logical_ids = itertools.product(range(placement.replicas), range(placement.partitions))
         self.handle = handles.Executable(
             references=1,
-            program=addressof(program.runnable.table),
+            program=keep(entry.Program, [each.table for each in team.programs] if team else [program.runnable.table]),
+            team=team and team.address,
             **api.text_fields(name=program.name, fingerprint=program.key, assignment=placement.assignment),
             code_bytes=program.code_bytes,
             replicas=placement.replicas,
@@ -104,11 +114,19 @@ def compile_and_load(
 ) -> Any:
     """What JAX calls to compile. The work is done here, on its thread, where exceptions and Ctrl-C behave."""
     placement, ticket = Placement(module, options), next(_tickets)
-    _prepared[ticket] = JaxProgram(module, callbacks, Options.resolve("cpu", {})), placement
+    _prepared[ticket] = _program(module, callbacks, options, placement), placement
     try:
         return client.compile_and_load(_stand_in(module, ticket), devices, options, list(callbacks))
     finally:
         del _prepared[ticket]
+
+
+def _program(
+    module: ir.Module, callbacks: Sequence[Any], options: xla_client.CompileOptions, placement: Placement
+) -> JaxProgram:
+    partitioned = partition(module, options, placement.device_ids) if placement.partitions > 1 else None
+    grid = {"replicas": placement.replicas, "partitions": placement.partitions}
+    return JaxProgram(module, callbacks, Options.resolve("cpu", grid), partitioned)
 
 
 def _stand_in(module: ir.Module, ticket: int) -> ir.Module:
@@ -118,7 +136,7 @@ def _stand_in(module: ir.Module, ticket: int) -> ir.Module:
         stand_in = ir.Module.create()
         function = func.FuncOp("main", main.type, ip=ir.InsertionPoint(stand_in.body))
         with ir.InsertionPoint(function.add_entry_block()):
-            call = stablehlo.CustomCallOp(main.type.results, [], f"hlocc.ticket.{ticket}.")
+            call = stablehlo.CustomCallOp(main.type.results, [], f"hlocc.ticket.{ticket}.", has_side_effect=True)
             func.ReturnOp(list(call.results))
     return stand_in
 
@@ -134,7 +152,8 @@ def _compile(args: Any) -> None:
     else:  # someone has called the client directly
         options = xla_client.CompileOptions.ParseFromString(ctypes.string_at(args.options, args.options_size))
         module = stablehlo.deserialize_portable_artifact(mlir.make_ir_context(), code)
-        placement, program = Placement(module, options), JaxProgram(module, (), Options.resolve("cpu", {}))
+        placement = Placement(module, options)
+        program = _program(module, (), options, placement)
     loaded = Loaded(program, placement, args.client)
     args.loaded = addressof(loaded.handle)
     living[args.loaded] = loaded
