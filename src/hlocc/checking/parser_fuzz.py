@@ -26,10 +26,10 @@ _PIECES = [
     re.compile(pattern)
     for pattern in (
         r"-?\d+",
-        r"\w+(?=\[)",  # an element type
+        r"\b\w+(?=\[)",  # an element type
         r"\[[\d,]*\](?:\{[\d,]*\})?",  # dimensions
-        r"\w+\[[\d,]*\](?:\{[\d,]*\})?",  # a shape
-        r"[\w\-]+(?=\()",  # an opcode
+        r"\b\w+\[[\d,]*\](?:\{[\d,]*\})?",  # a shape
+        r"(?<![\w\-])[\w\-]+(?=\()",  # an opcode
         r"(?<=[( =])[\w.%\-]+(?=[,)\n])",  # an operand, or a value of one word
         r"(?<==)\{[^{}]*\}",  # a value in braces
         r", \w+=(?:\{[^{}]*\}|[^\s,]+)",  # an attribute
