@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from hlocc import hlo
+from hlocc.compiler import Compilation
 from hlocc.llvm.target import machine_for
 from hlocc.options import Options
 from hlocc.report import table
@@ -27,8 +28,9 @@ SECONDS_EACH = 0.3
 def kernels_of(case: Any, options: Options, limits: Limits) -> list[Row]:
     function, arguments = case[:2]
     lowered = jax.jit(function, keep_unused=True).lower(*arguments)
-    module = hlo.parse(hlo.read(lowered.compiler_ir("hlo").as_hlo_module().to_string()))
-    return profile(module, options, [np.asarray(leaf) for leaf in jax.tree.leaves(arguments)], SECONDS_EACH, limits)
+    source = hlo.read(lowered.compiler_ir("hlo").as_hlo_module().to_string())
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(arguments)]
+    return profile(Compilation(source, options), leaves, SECONDS_EACH, limits)
 
 
 def main() -> None:

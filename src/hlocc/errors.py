@@ -70,5 +70,9 @@ class ArgumentError(Error):
     """A call's arguments do not fit the program's parameters."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """A call's results and temporaries do not fit in memory."""
+
+
 class OptionError(Error):
     """An unknown option, or a bad value for one."""

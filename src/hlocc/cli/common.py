@@ -62,7 +62,7 @@ def output_file(path: Path) -> Iterator[IO[bytes]]:
                 yield file
             return
         real = Path(os.path.realpath(path))
-        partial = real.with_name(f".hlocc-{os.getpid()}.partial")
+        partial = real.with_name(f".hlocc-{os.urandom(6).hex()}.partial")
         try:
             with partial.open("wb") as file:
                 yield file

@@ -14,7 +14,9 @@ from hlocc.options import near_misses
 _COMMANDS = {
     "run": "Compile a module and run it.",
     "emit": "Print a module at one stage of compiling.",
+    "build": "Compile a module to a library with a C header.",
     "bench": "Time compiling and running a module.",
+    "explain": "Write a web page that shows what a module compiles to.",
     "fuzz": "Compare compiled random programs with the evaluator.",
     "sweep": "Measure the math functions' errors in ulps.",
 }

@@ -95,7 +95,7 @@ class Grouping:
             self.group.update(dict.fromkeys(merged.stages, merged))
             return True
         else:
-            link.second[0].why_apart[link.first[0]] = "other kernels must run between the two, or may have to"
+            link.second[0].why_apart[link.first[0]] = "other kernels lie between the two"
         return False
 
     def _merged(self, a: Group, b: Group, link: Link) -> Group | str:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from hlocc.dump import Dump
 from hlocc.errors import Error
 from hlocc.kernel.ir import Function
-from hlocc.llvm import flags, libm, pipeline, polly, tools
+from hlocc.llvm import flags, libm, nvptx, pipeline, polly, tools
 from hlocc.llvm.child import Request
 from hlocc.llvm.lower import lower
 from hlocc.machine import Machine
@@ -60,7 +60,9 @@ class OpenModule(WholeModule):
         module = self._parse(self.text, "hlocc wrote")
         module = self._hook(self.options.pre_optimization_hook, "pre_optimization_hook", module)
         self._write("ir-no-opt.ll", str(module))
-        if not self.machine.is_gpu:
+        if self.machine.is_gpu:
+            module = self._parse(nvptx.link_libdevice(str(module)), "libdevice left")
+        else:
             libm.replace_calls(module, self.machine)
         if self.options.opt_level == 1:
             _hold_back_inliner(module)
@@ -86,7 +88,7 @@ class OpenModule(WholeModule):
 
     @cached_property
     def object_code(self) -> bytes:
-        code, times, _ = self._run("object", self.optimized_text)
+        code, times, _ = self._run("assembly" if self.machine.is_gpu else "object", self.optimized_text)
         if self.options.dump_to:
             self._write("obj-file.o", code)
             self._write("obj-file.s", self.assembly)
@@ -111,9 +113,10 @@ class OpenModule(WholeModule):
                 hint="return an LLVM module, its text or None",
             )
         module = self._parse(str(module if replacement is None else replacement), f"{name} left")
-        entry = self.functions[-1].name
-        if not any(function.name == entry and not function.is_declaration for function in module.functions):
-            raise Error(f"the module that {name} left does not define @{entry}")
+        defined = {function.name for function in module.functions if not function.is_declaration}
+        for entry in self.functions if self.machine.is_gpu else self.functions[-1:]:
+            if entry.name not in defined:
+                raise Error(f"the module that {name} left does not define @{entry.name}")
         return module
 
     def _parse(self, text: str, origin: str) -> llvm.ModuleRef:

@@ -16,11 +16,9 @@ from hlocc.cpu.driver import Driver
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.plan import Control
 from hlocc.hlo.dtypes import S64
-from hlocc.hlo.graph import Module
 from hlocc.hlo.shapes import Shape
 from hlocc.kernel.ir import I64, Function, Pointer
 from hlocc.memory.assignment import Buffer, Home, Move
-from hlocc.options import Options
 from hlocc.report import work as pieces
 from hlocc.report.limits import Limits
 from hlocc.report.places import Places
@@ -44,24 +42,36 @@ class Row(NamedTuple):
     bytes: int
     least_seconds: float  # that the machine's limits allow
     bound: str  # the limit that sets it
+    work: Work | None = None  # if it is one piece, and not a total
 
 
-class _TimedDriver(Driver):
+class RecordingDriver(Driver):
+    """Lists the pieces of a program, each with the functions that it calls."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        super().__init__(compilation.plan, compilation.buffers, compilation.machine, compilation.is_plain)
+        self.pieces: list[tuple[Work, list[Function]]] = []
+
+    def after(self, work: Work, *functions: Function | None) -> None:
+        self.pieces.append((work, [function for function in functions if function]))
+
+
+class _TimedDriver(RecordingDriver):
     """Reads the clock after each piece, and adds the ticks since the last reading to that piece's counter.
 
-    The counters are one more argument, after the program's own.
+    The counters are one more argument, after the program's own. A loop whose trips run side by side is one piece.
     """
 
     def functions(self) -> Iterator[Function]:
-        self.pieces: list[tuple[Work, str]] = []
         self._counters = Pointer(self._address(Buffer(Shape(S64), Home.ARGUMENT, len(self.plan.parameters))), I64)
         self._count(_START)
         self._count(_TIMER_COST)
         return super().functions()
 
     def after(self, work: Work, *functions: Function | None) -> None:
-        self._count(_FIRST_PIECE + len(self.pieces))
-        self.pieces.append((work, functions[0].name if functions and functions[0] else ""))
+        if not self._is_task:
+            self._count(_FIRST_PIECE + len(self.pieces))
+            super().after(work, *functions)
 
     def _count(self, slot: int) -> None:
         b, counters = self.b, self._counters
@@ -71,16 +81,10 @@ class _TimedDriver(Driver):
         b.store(counters, _CLOCK, now)
 
 
-class _TimedCompilation(Compilation):
-    def driver(self) -> Driver:
-        self.timed = _TimedDriver(self.plan, self.buffers, self.machine, self.is_plain)
-        return self.timed
-
-
-def profile(module: Module, options: Options, arguments: Sequence[Any], seconds: float, limits: Limits) -> list[Row]:
+def profile(compilation: Compilation, arguments: Sequence[Any], seconds: float, limits: Limits) -> list[Row]:
     """A row for each kernel, copy and custom call that ran, slowest first."""
-    compilation = _TimedCompilation(module, options)
-    image, driver = compilation.image(), compilation.timed
+    driver = _TimedDriver(compilation)
+    image = compilation.image(driver)
     counters = np.zeros((_FIRST_PIECE + len(driver.pieces), 2), np.int64)
     signature = dataclasses.replace(
         image.signature,
@@ -88,7 +92,7 @@ def profile(module: Module, options: Options, arguments: Sequence[Any], seconds:
         parameters=(*image.signature.parameters, Shape(S64, counters.shape)),
     )
     timed_image = dataclasses.replace(image, signature=signature)
-    executable = runtime.load(timed_image, compilation.machine, compilation, options.cache)
+    executable = runtime.load(timed_image, compilation.machine, compilation, compilation.options.cache)
 
     samples, moments = [], []
     deadline = time.perf_counter() + seconds
@@ -104,7 +108,7 @@ def profile(module: Module, options: Options, arguments: Sequence[Any], seconds:
 
     rater = _Rater(compilation, limits, driver.arena_bytes)
     measured = zip(driver.pieces, calls[_FIRST_PIECE:], times[_FIRST_PIECE:], strict=True)
-    rows = [rater.row(work, name, round(count), float(spent)) for (work, name), count, spent in measured if count]
+    rows = [rater.row(*piece, round(count), float(spent)) for piece, count, spent in measured if count]
     return sorted(rows, key=lambda row: -row.seconds)
 
 
@@ -116,22 +120,29 @@ class _Rater:
         lasting = sum(array.shape.bytes for array in [*plan.parameters, *plan.results])
         self.footprint = lasting + len(buffers.constants) + arena_bytes
 
-    def row(self, work: Work, name: str, calls: int, seconds: float) -> Row:
-        operations, moved = pieces.operations(work), self._bytes_by_level(work)
+    def row(self, work: Work, functions: Sequence[Function], calls: int, seconds: float) -> Row:
+        operations: Counter[str] = Counter()
+        moved: Counter[str] = Counter()
+        for part in pieces.parts_of(work):
+            operations += pieces.operations(part)
+            moved += self._bytes_by_level(part)
+        tasks = pieces.trips_of(work) or (work.tasks if isinstance(work, Kernel) else 0)
+        repeats = calls * (pieces.trips_of(work) or 1)
         computing = {peak: count / self.limits.flops[peak] for peak, count in operations.items()}
         moving = {level: count / self.limits.bandwidths[level] for level, count in moved.items()}
         slower = max(computing, moving, key=lambda times: sum(times.values()))
         return Row(
-            name=name,
+            name=functions[0].name if functions else "",
             description=pieces.describe(work),
             places=self.places.of(pieces.instructions_of(work)),
-            tasks=work.tasks if isinstance(work, Kernel) else 0,
+            tasks=tasks,
             calls=calls,
             seconds=seconds,
-            operations=calls * operations.total(),
-            bytes=calls * moved.total(),
-            least_seconds=calls * sum(slower.values()),
+            operations=repeats * operations.total(),
+            bytes=repeats * moved.total(),
+            least_seconds=repeats * sum(slower.values()),
             bound=max(slower, key=slower.__getitem__, default=""),
+            work=work,
         )
 
     def _bytes_by_level(self, work: Work) -> Counter[str]:

@@ -17,6 +17,18 @@ Work = Kernel | Control | Move
 _NAMED_OPCODES = 3
 
 
+def trips_of(work: Work) -> int:
+    """Of a loop whose trips run side by side; 0 for anything else."""
+    return work.instruction.attributes.get("independent_trips", 0) if isinstance(work, Control) else 0
+
+
+def parts_of(work: Work) -> list[Work]:
+    """The steps that are sure to run in each trip of such a loop; anything else is its own part."""
+    if isinstance(work, Control) and trips_of(work):
+        return [step for step in work.plans[1].steps if isinstance(step, Kernel)]
+    return [work]
+
+
 def instructions_of(work: Work) -> list[Instruction]:
     """What it computes, those with loops of their own first."""
     if isinstance(work, Kernel):
@@ -30,6 +42,8 @@ def instructions_of(work: Work) -> list[Instruction]:
 def describe(work: Work) -> str:
     if isinstance(work, Move):
         return f"copy {work.target.shape.without_layout()}"
+    if trips := trips_of(work):
+        return f"while of {trips} trips side by side"
     if isinstance(work, Control):
         return f"{work.instruction.opcode} {work.instruction.attributes.get('custom_call_target', '')}".strip()
     stages = Counter(map(describe_stage, work.stages))
