@@ -32,7 +32,7 @@ def test_text_and_python_values_mean_the_same():
         ({"pre_optimization_hook": 3}, "must be a function"),
         ({"pre_optimization_hook": "os:nonesuch"}, "cannot import the hook"),
         ({"disable_passes": "fusion"}, "some of arithmetic"),
-        ({"target": "cuda"}, "not supported yet"),
+        ({"target": "tpu"}, "must be cpu or cuda"),
     ],
 )
 def test_bad_keywords(keywords, message):

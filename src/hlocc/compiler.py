@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from hlocc import hlo, runtime
 from hlocc.cpu.driver import Driver
 from hlocc.dump import Dump
-from hlocc.errors import Source
+from hlocc.errors import Source, UnsupportedError
 from hlocc.fusion.listing import as_hlo
 from hlocc.fusion.packing import pack_contractions
 from hlocc.fusion.plan import Plan, fuse
@@ -24,7 +24,7 @@ from hlocc.llvm.lower import lower
 from hlocc.llvm.target import machine_for
 from hlocc.llvm.whole import OpenModule, WholeModule
 from hlocc.memory import listing as buffer_listing
-from hlocc.memory.assignment import Assignment, assign
+from hlocc.memory.assignment import STACK_BYTES, Assignment, assign
 from hlocc.options import Options
 from hlocc.passes.loops import hoist_invariants
 from hlocc.passes.pipeline import Runner, optimize
@@ -41,18 +41,27 @@ def compile(
     """Compile HLO, given as text or as a path, to native code. Bad input raises `hlocc.Error`."""
     options = Options.resolve(target, keywords)
     source = program if isinstance(program, Module) else hlo.read(program)
-    compilation = Compilation(source, options)
+    compilation = listings(source, options)
     return runtime.load(compilation.cached_image(), compilation.machine, compilation.listings(), options.cache)
 
 
-def listings(module: Module, options: Options) -> Compilation:
-    return Compilation(module, options)
+def listings(source: Source | Module, options: Options) -> Compilation:
+    if options.target == "cuda":
+        from hlocc.gpu_compiler import GpuCompilation  # here, so that the CPU's users never wait for it to load
+
+        return GpuCompilation(source, options)
+    return Compilation(source, options)
 
 
 class Compilation:
     """The stages of compiling one module. Each is worked out when it is first asked for."""
 
+    target = "cpu"
+    stack_bytes = STACK_BYTES
+
     def __init__(self, source: Source | Module, options: Options) -> None:
+        if options.target != self.target:
+            raise UnsupportedError(f"this is only for the {self.target} target")
         self.source, self.options, self.machine = source, options, machine_for(options)
         self.is_plain = options.schedule == "plain"
 
@@ -77,19 +86,21 @@ class Compilation:
     @cached_property
     def plan(self) -> Plan:
         run = Runner(self.options.disable_passes, self.dump)
-        module = optimize(self.module, run)
-        if not self.is_plain:
-            module = run.on_entry("split-batched-loops", partial(split_batched_loops, machine=self.machine), module)
-            module = run.on_entry("pack-contractions", partial(pack_contractions, machine=self.machine), module)
-        module = run.on_entry("hoist-invariants", hoist_invariants, module)
-        plan = fuse(module.entry, self.machine, is_tiled=not self.is_plain)
+        plan = self.fused(optimize(self.module, run), run)
         if self.dump:
             self.dump.write("after_optimizations.txt", self._as_text(plan))
         return plan
 
+    def fused(self, module: Module, run: Runner) -> Plan:
+        if not self.is_plain:
+            module = run.on_entry("split-batched-loops", partial(split_batched_loops, machine=self.machine), module)
+            module = run.on_entry("pack-contractions", partial(pack_contractions, machine=self.machine), module)
+        module = run.on_entry("hoist-invariants", hoist_invariants, module)
+        return fuse(module.entry, self.machine, is_tiled=not self.is_plain)
+
     @cached_property
     def buffers(self) -> Assignment:
-        buffers = assign(self.plan, self.signature.aliases)
+        buffers = assign(self.plan, self.signature.aliases, self.stack_bytes)
         if self.dump:
             self.dump.write("after_optimizations-buffer-assignment.txt", buffer_listing.to_text(buffers))
         return buffers
@@ -122,7 +133,7 @@ class Compilation:
 
     def listings(self) -> Compilation:
         """A new one, so that an executable does not keep every stage alive; but what hooks have made must be shown."""
-        return self if self.options.needs_whole_module else Compilation(self.source, self.options)
+        return self if self.options.needs_whole_module else type(self)(self.source, self.options)
 
     def _units(self, functions: Iterable[Function]) -> Iterator[str]:
         batch: list[Function] = []

@@ -15,6 +15,7 @@ from hlocc import xla_flags
 from hlocc.errors import OptionError
 
 MAX_THREADS = 1024
+COMPUTE_CAPABILITIES = (70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
 MAX_DEVICES = 1 << 16
 OPTIONAL_PASSES = ("arithmetic", "hoist-invariants", "split-batched-loops")
 RETIRED_LLVM_FLAGS = frozenset(
@@ -123,7 +124,7 @@ def _option(kind: Kind, help: str) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Options:
-    target: str = field(default="cpu", metadata=_option(_one_of("cpu"), "What to compile for."))
+    target: str = field(default="cpu", metadata=_option(_one_of("cpu", "cuda"), "What to compile for."))
     cache: bool = field(default=True, metadata=_option(SWITCH, "Keep compiled programs on disk. Default: true."))
     threads: int | None = field(
         default=None,
@@ -144,13 +145,19 @@ class Options:
     opt_level: int | None = field(  # None is the short pipeline
         default=None,
         metadata=_option(
-            _one_of(0, 1, 2, 3, "short"), "LLVM's pipeline. Default: short; 2 if plain or given flags; 3 for Polly."
+            _one_of(0, 1, 2, 3, "short"), "LLVM's pipeline. Default: short; 2 for plain, cuda or flags; 3 for Polly."
         ),
     )
     cpu: str | None = field(default=None, metadata=_option(_NAME, "LLVM's name of a processor. Default: the host's."))
     features: str = field(default="", metadata=_option(_FEATURES, "Instruction sets to add to or take from the cpu's."))
     max_isa: str | None = field(default=None, metadata=_option(_ISA, "Use nothing newer than this, such as AVX2."))
     triple: str | None = field(default=None, metadata=_option(_NAME, "LLVM's target triple. Default: the host's."))
+    sm: int | None = field(
+        default=None,
+        metadata=_option(
+            _one_of(*COMPUTE_CAPABILITIES)._replace(metavar="N"), "Compute capability. Default: the GPU's, or else 70."
+        ),
+    )
     alias_scopes: bool = field(
         default=True, metadata=_option(SWITCH, "Tell LLVM which buffers cannot overlap. Default: true.")
     )
@@ -209,7 +216,7 @@ class Options:
         if self.opt_level == 0:
             return {"schedule": "plain"}
         has_flags = any(flag_name(flag) not in RETIRED_LLVM_FLAGS for flag in self.llvm_flags)
-        return {"opt_level": 2} if has_flags or self.schedule == "plain" else {}
+        return {"opt_level": 2} if has_flags or self.schedule == "plain" or self.target == "cuda" else {}
 
 
 DEFINITIONS = {definition.name: definition.metadata for definition in fields(Options)}
@@ -240,8 +247,6 @@ def _apply(settings: Mapping[str, object], values: dict[str, Any]) -> None:
 
 
 def _read(name: str, value: object) -> object:
-    if name == "target" and str(value) == "cuda":
-        raise OptionError("the cuda target is not supported yet", hint="use the cpu target")
     kind: Kind = DEFINITIONS[name]["kind"]
     result = kind.read(value)
     if result is None:

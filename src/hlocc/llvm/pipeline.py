@@ -102,6 +102,7 @@ def _produce(unit: str, machine: Machine, options: Options, product: int) -> byt
 
 def _job(unit: str, machine: Machine, options: Options, product: int) -> ctypes.Structure:
     level = worker.SHORT_PIPELINE if options.opt_level is None else options.opt_level
+    product = worker.ASSEMBLY if machine.is_gpu and product == worker.OBJECT else product  # the driver takes PTX
     text = (header(machine) + unit).encode()
     return worker.Job(text=text, tuning=_address(levels.tuning(options.opt_level)), level=level, product=product)
 

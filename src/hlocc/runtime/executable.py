@@ -13,6 +13,7 @@ from hlocc.machine import Machine
 from hlocc.runtime.abi import Image, Signature
 
 if TYPE_CHECKING:
+    from hlocc.runtime.cuda.program import GpuProgram
     from hlocc.runtime.program import Program
 
 
@@ -38,6 +39,10 @@ def load(image: Image, machine: Machine, listings: Listings, use_cache: bool = T
     if image.digest and not image.refusal:
         hint = "hint: compile it with hlocc.on_threads or hlocc.on_ranks"
         return Executable(image.signature, listings, f"{image.signature.name} is for {Grid(*image.grid)}\n{hint}")
+    if machine.is_gpu:
+        from hlocc.runtime.cuda.program import GpuProgram
+
+        return Executable(image.signature, listings, image.refusal or GpuProgram(image))
     return Executable(image.signature, listings, link(image, machine, use_cache))
 
 
@@ -64,7 +69,9 @@ class Executable:
     __slots__ = ("__call__", "__weakref__", "_listings", "_program", "signature")
     __call__: Callable[..., Any]
 
-    def __init__(self, signature: Signature, listings: Listings, program_or_refusal: Program | str) -> None:
+    def __init__(
+        self, signature: Signature, listings: Listings, program_or_refusal: Program | GpuProgram | str
+    ) -> None:
         self.signature, self._listings, self._program = signature, listings, program_or_refusal
         if isinstance(program_or_refusal, str):
             self.__call__ = functools.partial(_refuse, program_or_refusal)

@@ -1,0 +1,108 @@
+"""A program for the GPU. It is loaded at its first call, so that it can be compiled and looked at anywhere."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.gpu.launches import Step
+from hlocc.hlo.arguments import check_arguments
+from hlocc.hlo.dtypes import U8
+from hlocc.hlo.shapes import Shape
+from hlocc.runtime import arrays
+from hlocc.runtime.abi import Image
+from hlocc.runtime.cuda import device as devices
+from hlocc.runtime.cuda.arrays import DeviceArray
+from hlocc.runtime.cuda.device import Allocation, Device
+from hlocc.runtime.cuda.launcher import Addresses, Launcher
+from hlocc.runtime.donation import donated_results
+
+
+def image_objects(steps: Sequence[Step], names: Sequence[Sequence[str]], modules: Sequence[bytes]) -> tuple[bytes, ...]:
+    """An image's objects: the launch plan with the names of each module's kernels, and then the modules' PTX."""
+    return pickle.dumps((steps, names)), *modules
+
+
+class GpuProgram:
+    def __init__(self, image: Image) -> None:
+        self._image, self._signature = image, image.signature
+        self._parameters = [leaf for shape in image.signature.parameters for leaf in shape.leaves()]
+        self._results = list(image.signature.result.leaves())
+        self._loaded: tuple[Device, Launcher, DeviceArray] | None = None
+
+    def function(self) -> Callable[..., Any]:
+        return self._call
+
+    @property
+    def temporary_bytes(self) -> tuple[int, int]:
+        return self._image.arena_bytes, 0
+
+    def run_into(self, *arguments: object) -> None:
+        raise UnsupportedError("a program for the GPU cannot run in the host's memory")
+
+    def _load(self) -> tuple[Device, Launcher, DeviceArray]:
+        device, (plan, *modules), data = devices.current(), self._image.objects, self._image.constants
+        steps, names = pickle.loads(plan)
+        with device.entered():
+            constants = DeviceArray.upload(device, np.frombuffer(data, np.uint8), Shape(U8, (len(data),)))
+            launcher = Launcher(device, steps, dict(zip(modules, names, strict=True)))
+        weakref.finalize(self, device.chores.append, launcher.close)
+        return device, launcher, constants
+
+    def _call(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
+        device, launcher, constants = self._loaded = self._loaded or self._load()
+        with device.entered():
+            borrowed: dict[int, DeviceArray] = {}  # by the id of its stand-in
+            try:
+                leaves = self._leaves(device, arguments, borrowed)
+                results = self._new_results(device, leaves, donate)
+                arena = device.allocate(self._image.arena_bytes)
+                given, made = (tuple([array.address for array in each]) for each in (leaves, results))
+                launcher.run(Addresses(given, made, constants.address, arena.address))
+            finally:
+                if foreign := [x.owner for x in borrowed.values() if not isinstance(x.owner, Allocation)]:
+                    device.keep_until_done(foreign)
+        return arrays.nest(self._signature.result, iter(results))
+
+    def _leaves(self, device: Device, arguments: Sequence[Any], borrowed: dict[int, DeviceArray]) -> list[DeviceArray]:
+        names, shapes = self._signature.parameter_names, self._signature.parameters
+
+        def checkable(number: int, shape: Shape, value: Any) -> Any:
+            if shape.is_tuple and isinstance(value, tuple | list) and len(value) == len(shape.elements):
+                return [checkable(number, *pair) for pair in zip(shape.elements, value, strict=True)]
+            try:
+                array = DeviceArray.borrow(device, value)
+            except (BufferError, RuntimeError, TypeError, ValueError) as error:
+                raise ArgumentError(f"parameter {number} ({names[number]}) cannot be read: {error}") from None
+            if array is None:
+                return value
+            borrowed[id(stand_in := array.stand_in())] = array
+            return stand_in
+
+        if len(arguments) == len(shapes):
+            arguments = [checkable(k, *pair) for k, pair in enumerate(zip(shapes, arguments, strict=True))]
+        return [
+            borrowed[id(array)].laid_out(shape) if id(array) in borrowed else DeviceArray.upload(device, array, shape)
+            for array, shape in zip(check_arguments(names, shapes, arguments), self._parameters, strict=True)
+        ]
+
+    def _new_results(
+        self, device: Device, leaves: list[DeviceArray], donate: Iterable[int] | None
+    ) -> list[DeviceArray]:
+        """A result that the module aliases starts as its argument, or as a copy unless that was donated."""
+        aliases = self._signature.aliases
+        donated = () if donate is None else donated_results(self._signature, [x.stand_in() for x in leaves], donate)
+        results = []
+        for number, shape in enumerate(self._results):
+            if number not in aliases:
+                results.append(DeviceArray.empty(device, shape))
+            else:
+                argument = leaves[aliases[number]]
+                is_ours = number in donated and isinstance(argument.owner, Allocation) and not argument.owner.is_lent
+                results.append(argument if is_ours else argument.copy())
+        return results
