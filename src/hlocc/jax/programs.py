@@ -7,13 +7,12 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxlib import _jax
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 
 from hlocc import hlo, natives
-from hlocc.compiler import Compilation
 from hlocc.errors import Error, Source, UnsupportedError
 from hlocc.hlo.graph import Instruction, Module
 from hlocc.jax import callbacks, places, sites
@@ -24,21 +23,32 @@ from hlocc.passes.expand import boundary_shapes
 from hlocc.passes.expand.building import translate
 from hlocc.runtime import cache
 from hlocc.runtime.abi import Image
+from hlocc.runtime.collectives.team import Team
 from hlocc.runtime.library import library
 from hlocc.runtime.program import Program
+
+if TYPE_CHECKING:
+    from hlocc.compiler import Compilation
 
 _CALLBACK, _HANDLER = map(natives.symbol_of, (sites.CALLBACK, sites.HANDLER))
 natives.BOUND_WHEN_LOADED.update((sites.CALLBACK, sites.HANDLER))
 
 
 class JaxProgram:
-    def __init__(self, module: ir.Module, functions: Sequence[callbacks.Callback], options: Options) -> None:
+    def __init__(
+        self, module: ir.Module, functions: Sequence[callbacks.Callback], options: Options, partitioned: Any = None
+    ) -> None:
+        """`partitioned` is the HloModule that each device runs, if `module` is sharded."""
         machine = machine_for(options)
         if reason := why_host_cannot_run(machine):
             raise UnsupportedError(f"cannot run this program: {reason}")
         self._options, self._bytecode = options, _bytecode(module)
+        self.partitioned_proto: bytes = partitioned.as_serialized_hlo_module_proto() if partitioned else b""
         # This text has no source locations, so a program is found again wherever it is traced from.
-        self.key = cache.key(module.operation.get_asm(assume_verified=True, use_local_scope=True), options, machine)
+        text = module.operation.get_asm(assume_verified=True, use_local_scope=True)
+        if partitioned:
+            text += f"{partitioned.spmd_parameters_shardings} {partitioned.spmd_output_sharding}"
+        self.key = cache.key(text, options, machine)
         image = cache.get(self.key) if options.cache else None
         if image is None:
             with self._compilation() as compilation:
@@ -48,6 +58,7 @@ class JaxProgram:
         self.name, self.aliases = image.signature.name, image.signature.aliases
         self.code_bytes = sum(map(len, image.objects))
         self.runnable = Program(image, machine.threads, library(options.cache), self._bind(image, functions))
+        self.team = Team(image, self.runnable, options.cache) if image.grid != (1, 1) else None
 
     def optimized_hlo(self) -> str:
         with self._compilation() as compilation:
@@ -62,7 +73,12 @@ class JaxProgram:
     @contextmanager
     def _compilation(self) -> Iterator[Compilation]:
         """Metadata would double the text to parse, so only errors look at it."""
-        computation = _jax.mlir.mlir_module_to_xla_computation(self._bytecode)
+        from hlocc.compiler import Compilation  # slow to load, and a warm cache never needs it
+
+        if self.partitioned_proto:
+            computation = _hlo.XlaComputation(self.partitioned_proto)
+        else:
+            computation = _jax.mlir.mlir_module_to_xla_computation(self._bytecode)
         text = computation.as_hlo_text(print_large_constants=True)
         try:
             module = _row_major(hlo.parse(Source(f"{computation.name()} (as HLO)", text)))

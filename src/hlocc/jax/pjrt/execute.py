@@ -38,7 +38,7 @@ ENTRIES = (
 )
 
 # Statuses, beside the runtime's.
-BAD_ARGUMENT, _INTERRUPTED = OUT_OF_MEMORY + 1, OUT_OF_MEMORY + 2
+BAD_ARGUMENT, INTERRUPTED = OUT_OF_MEMORY + 1, OUT_OF_MEMORY + 2
 
 
 _REFERENCES = """
@@ -114,7 +114,7 @@ put_off:
   br label %done
 done:
   call void @PyGILState_Release(i32 %gil)
-  %status = select i1 %raised, i32 {_INTERRUPTED}, i32 0
+  %status = select i1 %raised, i32 {INTERRUPTED}, i32 0
   ret i32 %status
 }}
 
@@ -269,7 +269,8 @@ entry:
   %output_lists = load ptr, ptr Execute(%args).output_lists
   %arguments = call ptr @item(ptr %argument_lists, i64 %index)
   %outputs = call ptr @item(ptr %output_lists, i64 %index)
-  %program = load ptr, ptr Executable(%executable).program
+  %programs = load ptr, ptr Executable(%executable).program
+  %program = getelementptr %Program, ptr %programs, i64 %index
   %given = load i64, ptr Execute(%args).argument_count
   %argument_count = load i64, ptr Executable(%executable).parameter_count
   %output_count = load i64, ptr Executable(%executable).output_count
@@ -294,7 +295,7 @@ finish:
   %status = phi i32 [{BAD_ARGUMENT}, %entry], [{OUT_OF_MEMORY}, %allocate], [%outcome, %run]
   %made = phi i64 [0, %entry], [%allocated, %allocate], [%allocated, %run]
   call void @for_each(ptr %arguments, i64 %held, ptr @let_go)
-  switch i32 %status, label %fail [i32 0, label %done  i32 {_INTERRUPTED}, label %interrupted]
+  switch i32 %status, label %fail [i32 0, label %done  i32 {INTERRUPTED}, label %interrupted]
 interrupted:
   call void @for_each(ptr %outputs, i64 %made, ptr @delete)
   br label %done
@@ -310,10 +311,16 @@ fail:
   ret ptr %error
 }}
 
-; Compiling refuses programs for several devices, so there is one share.
 define ptr @LoadedExecutable_Execute(ptr %args) {{
 entry:
   %executable = load ptr, ptr Execute(%args).executable
+  %team = load ptr, ptr Executable(%executable).team
+  %is_alone = icmp eq ptr %team, null
+  br i1 %is_alone, label %alone, label %together
+together:
+  %outcome = call ptr @execute_on_team(ptr %args, ptr %team)
+  ret ptr %outcome
+alone:
   %devices = load ptr, ptr Executable(%executable).devices
   %assigned = call ptr @item(ptr %devices, i64 0)
   %chosen = load ptr, ptr Execute(%args).device

@@ -80,7 +80,8 @@ Executable = structure(
     "Executable",
     references=c_int64,
     next_dead=c_void_p,
-    program=c_void_p,  # the runtime's table
+    program=c_void_p,  # the runtime's table, for each device
+    team=c_void_p,  # null for one device
     name=c_char_p,
     name_size=c_int64,
     fingerprint=c_char_p,

@@ -7,7 +7,7 @@ import functools
 import threading
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_uint8, c_uint64, c_void_p
 
-from hlocc.jax.pjrt import api, buffers, execute, getters, handles, layouts
+from hlocc.jax.pjrt import api, buffers, execute, getters, handles, layouts, several
 from hlocc.llvm import jit
 from hlocc.llvm.template import expand
 from hlocc.options import Options
@@ -46,6 +46,6 @@ def native() -> Native:
 
 
 def _source(architecture: str) -> str:
-    text = getters.source() + buffers.SOURCE + execute.SOURCE + layouts.SOURCE
+    text = getters.source() + buffers.SOURCE + execute.SOURCE + layouts.SOURCE + several.SOURCE
     structures = (*handles.STRUCTURES, *buffers.STRUCTURES, *execute.STRUCTURES, *layouts.STRUCTURES)
-    return expand(text, *structures, entry.Program, entry.Leaf)
+    return expand(text, *structures, *several.STRUCTURES, entry.Program, entry.Leaf)

@@ -35,7 +35,9 @@ def _optimized_program(args: Any) -> None:
     if loaded.is_being_handed_over:  # jaxlib looks here for shardings, which one device does not need
         raise UnsupportedError("the optimized program is only worked out for people to read")
     if not loaded.optimized_proto:
-        module = _hlo.hlo_module_from_text(loaded.program.optimized_hlo()).as_serialized_hlo_module_proto()
+        # JAX reads the shardings from it, and does so at every compile for several devices.
+        module = loaded.program.partitioned_proto
+        module = module or _hlo.hlo_module_from_text(loaded.program.optimized_hlo()).as_serialized_hlo_module_proto()
         config = _field(1, _read_field(module, _PROGRAM_SHAPE_FIELD))
         loaded.optimized_proto = _field(1, module) + _field(2, config)
     code.format, code.format_size, code.size = _FORMAT, len(_FORMAT), len(loaded.optimized_proto)

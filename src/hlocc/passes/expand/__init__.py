@@ -55,7 +55,7 @@ class _Needs(NamedTuple):
 
 
 def prepare(module: Module) -> Module:
-    """Remove collectives, layouts, tokens, dynamic shapes, hidden random state and complex types, if the module has any."""
+    """Remove any collectives, layouts, tokens, dynamic shapes, hidden random state and complex types."""
     needs = _Needs.of(module)
     if needs.devices:
         module = lower_collectives(module)

@@ -161,7 +161,7 @@ def _only_on(
 
 def _rings(pairs: Groups, grid: devices.Grid) -> Groups:
     """The cycles and chains of a permutation. A chain is closed too, and its head ignores what arrives."""
-    following = {source: target for source, target in pairs}
+    following = {pair[0]: pair[1] for pair in pairs}
     heads = sorted(set(range(grid.size)).difference(following.values()))
     rings, placed = [], set()
     for first in (*heads, *following):

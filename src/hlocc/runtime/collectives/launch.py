@@ -56,7 +56,7 @@ def each_member(name: str, body: str) -> str:
 
 
 _RESET = """
-  store i32 0, ptr Device(%reset.member).stop
+  store i32 0, ptr DeviceTable(%reset.member).stop
   store ptr Team(%team).size, ptr Member(%reset.member).awaited
   store i64 0, ptr Member(%reset.member).goal"""
 
@@ -78,7 +78,7 @@ count:
   store i64 %more, ptr Team(%team).started"""
 
 _TELL = """
-  store atomic i32 %status, ptr Device(%n.member).stop seq_cst, align 4"""
+  store atomic i32 %status, ptr DeviceTable(%n.member).stop seq_cst, align 4"""
 
 SOURCE = f"""
 declare i32 @clock_gettime(i32, ptr)
@@ -110,7 +110,7 @@ entry:
   %team = load ptr, ptr Member(%member).team
   %work = load ptr, ptr Team(%team).work
   %context = load ptr, ptr Team(%team).context
-  %short_number = load i32, ptr Device(%member).number
+  %short_number = load i32, ptr DeviceTable(%member).number
   %number = zext i32 %short_number to i64
   %failure = call ptr %work(ptr %context, i64 %number)
   store ptr %failure, ptr Member(%member).failure

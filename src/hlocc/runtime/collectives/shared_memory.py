@@ -133,7 +133,7 @@ look:
 met:
   ret i32 0
 consider:
-  %stop = load atomic i32, ptr Device(%member).stop seq_cst, align 4
+  %stop = load atomic i32, ptr DeviceTable(%member).stop seq_cst, align 4
   %is_stopped = icmp ne i32 %stop, 0
   %is_stuck = call i1 @is_stuck(ptr %team)
   %has_reason = or i1 %is_stopped, %is_stuck

@@ -14,7 +14,7 @@ from ctypes import c_int32, c_void_p
 from hlocc.llvm.template import structure
 
 Device = structure(
-    "Device",
+    "DeviceTable",
     stop=c_int32,  # once it is not 0, the program returns it as soon as it can
     number=c_int32,
     sites=c_void_p,  # a pointer for each exchange
@@ -32,7 +32,7 @@ FAILURES = {
 SOURCE = """
 define i32 @hlocc_exchange(ptr %call, i64 %number, ptr %sent, ptr %received) {
   %device = load ptr, ptr Call(%call).device
-  %sites = load ptr, ptr Device(%device).sites
+  %sites = load ptr, ptr DeviceTable(%device).sites
   %slot = getelementptr ptr, ptr %sites, i64 %number
   %site = load ptr, ptr %slot
   %run = load ptr, ptr %site
@@ -42,7 +42,7 @@ define i32 @hlocc_exchange(ptr %call, i64 %number, ptr %sent, ptr %received) {
 
 define i32 @hlocc_device_number(ptr %call) {
   %device = load ptr, ptr Call(%call).device
-  %number = load i32, ptr Device(%device).number
+  %number = load i32, ptr DeviceTable(%device).number
   ret i32 %number
 }
 
@@ -51,7 +51,7 @@ define internal i32 @device_stop(ptr %call) {
   %is_alone = icmp eq ptr %device, null
   br i1 %is_alone, label %go_on, label %look
 look:
-  %status = load atomic i32, ptr Device(%device).stop monotonic, align 4
+  %status = load atomic i32, ptr DeviceTable(%device).stop monotonic, align 4
   ret i32 %status
 go_on:
   ret i32 0
