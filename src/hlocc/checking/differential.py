@@ -79,19 +79,21 @@ def run(
     xla_share: float = 0.0,
     shrink_seconds: float = 30,
     timeout: float = 30,
+    target: str = "cpu",
 ) -> Iterator[Outcome]:
     """Test the programs of `seed`, `seed + 1` and so on, until the count or the time is used up."""
     if xla_share:
         require_jax()
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
     with Child(timeout) as ours, Child(timeout) as theirs:
-        compiled = Contestant("hlocc", lambda case: ours.call(engines.run_compiled, case))
+        engine = engines.run_compiled if target == "cpu" else engines.run_on_emulated_gpu
+        compiled = Contestant("hlocc", lambda case: ours.call(engine, case))
         xla = Contestant("XLA", lambda case: theirs.call(engines.run_xla, case), slack.XLA, is_ours=False)
         for number in itertools.islice(itertools.count(seed), count):
             if time.monotonic() > deadline:
                 return
             case, random = random_case(number, opcodes, types), Random(f"options {number}")
-            tuned = replace(case, options=engines.random_options(random))
+            tuned = replace(case, options=engines.random_options(random, target))
             findings = [compiled.finding(tuned, shrink_seconds)]
             if random.random() < xla_share and engines.suits_xla(case):
                 findings.append(xla.finding(case, shrink_seconds))

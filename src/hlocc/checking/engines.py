@@ -33,11 +33,11 @@ def runnable_cpus() -> list[str]:
     return [cpu for cpu, needed in _X86_LEVELS.items() if all(map(features.get, needed))]
 
 
-def random_options(random: Random) -> dict[str, object]:
-    options: dict[str, object] = {"threads": random.choice([1, 2, 5])}
+def random_options(random: Random, target: str = "cpu") -> dict[str, object]:
+    options: dict[str, object] = {"threads": random.choice([1, 2, 5])} if target == "cpu" else {"target": target}
     if random.random() < 0.15:
         options["schedule"] = "plain"
-    if cpu := random.choice([None, *runnable_cpus()]):
+    if target == "cpu" and (cpu := random.choice([None, *runnable_cpus()])):
         options["cpu"] = cpu
     return options
 
@@ -60,7 +60,20 @@ def run_compiled(case: Case) -> list[Array]:
             yield [np.array(result) for result in results]
         yield leaves(executable(*case.arguments))
 
-    for earlier, results in itertools.pairwise(runs()):
+    return _steady(runs())
+
+
+def run_on_emulated_gpu(case: Case) -> list[Array]:
+    """The first run has fresh memory. Later ones have what the pool gives back, and may go through a graph."""
+    from hlocc.checking.emulation import emulated_gpu  # needs cuda-bindings
+
+    with emulated_gpu():
+        executable = compiler.compile(case.text, **case.options)
+        return _steady(leaves(executable(*case.arguments)) for _ in range(3))
+
+
+def _steady(runs: Iterator[list[Array]]) -> list[Array]:
+    for earlier, results in itertools.pairwise(runs):
         if difference := disagreement(results, earlier, [EXACT] * len(earlier)):
             raise UnsteadyError(difference)
     return results

@@ -38,6 +38,7 @@ def _names(context: click.Context, parameter: click.Parameter, text: str) -> lis
 )
 @click.option("--findings", type=click.IntRange(min=1), default=10, metavar="N", help="Stop at this many. Default: 10.")
 @click.option("--output", "-o", type=Path, default="fuzz-findings", metavar="DIR", help="Default: fuzz-findings.")
+@click.option("--target", type=click.Choice(["cpu", "cuda"]), default="cpu", help="With cuda, on an emulated GPU.")
 @click.option("--parser", is_flag=True, help="Feed damaged text to the parser instead.")
 def fuzz(
     seed: int,
@@ -48,6 +49,7 @@ def fuzz(
     xla: float,
     findings: int,
     output: Path,
+    target: str,
     parser: bool,
 ) -> None:
     """Compile random programs in many ways and compare their results with the reference evaluator's.
@@ -58,7 +60,7 @@ def fuzz(
         return _fuzz_parser(seed, count, seconds, output)
     tested, found, last_report = 0, 0, time.monotonic()
     try:
-        for outcome in differential.run(seed, count, seconds, ops, types, xla):
+        for outcome in differential.run(seed, count, seconds, ops, types, xla, target=target):
             tested += 1
             for finding in outcome.findings:
                 found += 1

@@ -41,7 +41,7 @@ def _may_use_tf32(product: Instruction) -> bool:
 
 def _call(problem: Gemm | Convolution, operands: Sequence[Instruction], shape: Shape) -> Instruction:
     target = "cublas" if isinstance(problem, Gemm) else "cudnn"
-    attributes = {"custom_call_target": target, "problem": problem, "aliased_leaves": ()}
+    attributes = {"custom_call_target": target, "problem": problem, "output_to_operand_aliasing": ()}
     return Instruction("custom-call", shape, operands, attributes)
 
 
