@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 
 from hlocc import hlo, runtime
@@ -42,7 +44,21 @@ def compile(
     options = Options.resolve(target, keywords)
     source = program if isinstance(program, Module) else hlo.read(program)
     compilation = listings(source, options)
-    return runtime.load(compilation.cached_image(), compilation.machine, compilation.listings(), options.cache)
+    with _no_garbage_collection():
+        image = compilation.cached_image()
+    return runtime.load(image, compilation.machine, compilation.listings(), options.cache)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Nearly all that a compile makes lives to its end, so looking for garbage meanwhile is time lost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def listings(source: Source | Module, options: Options) -> Compilation:

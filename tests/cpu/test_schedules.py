@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from programs import check, normal, text_of
+from programs import check, compilation, normal, text_of
 from programs import whole_numbers as numbers
 
 import hlocc
@@ -104,3 +104,22 @@ def test_a_running_reduction_of_any_combiner_takes_linear_time():
     x = normal(3, 200_000)
     result = hlocc.compile(text_of(lambda x: lax.cumlogsumexp(x, 1, reverse=True), x), cache=False)(x)
     np.testing.assert_allclose(result, np.logaddexp.accumulate(x[:, ::-1].astype(float), 1)[:, ::-1], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_constant_weights_are_packed_while_compiling(dtype):
+    weights, x = numbers(75, 130, dtype=dtype), numbers(60, 130, dtype=dtype)
+
+    def function(x):
+        return jnp.matmul(x, jnp.asarray(weights).T, preferred_element_type=np.float32)
+
+    listing = compilation(text_of(function, x)).hlo
+    assert "T(130," in listing and " copy(" not in listing
+    check(function, x)
+
+
+def test_narrow_integer_dots_use_the_pairwise_instruction():
+    function, *arguments = CASES["narrow matmul"]
+    compiled = compilation(text_of(function, *arguments), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu")
+    assert "vpmaddwd" in compiled.assembly
+    np.testing.assert_array_equal(hlocc.evaluate(compiled.hlo, *arguments)[0], function(*arguments))

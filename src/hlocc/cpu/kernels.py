@@ -15,6 +15,7 @@ from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.placement import allocated_size
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.fusion.tiles import Span, part_written, spans_of
+from hlocc.hlo.dtypes import F32
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape
 from hlocc.index import flat
@@ -160,15 +161,14 @@ class _Emitter:
             for root in stage.roots:
                 for array in (output for output in root.outputs if output not in outer):
                     part = part_written(stage, root, array, spans[stage])
-                    shape = array.shape._replace(dims=tuple(span.size for span in part))
-                    element, size = formats.memory_type(array.dtype), allocated_size(shape)
-                    is_small = size * array.dtype.bytes <= MAX_LOCAL_BYTES
+                    dtype = F32 if formats.is_narrow_float(array.dtype) else array.dtype  # as registers hold it
+                    shape = array.shape._replace(dtype=dtype, dims=tuple(span.size for span in part))
+                    element, size = formats.memory_type(dtype), allocated_size(shape)
+                    is_small = size * dtype.bytes <= MAX_LOCAL_BYTES
                     pointer = self.b.local(element, size) if is_small else self.scratch._replace(element=element)
                     views[array] = View(pointer, shape, tuple(span.start for span in part))
                     if not is_small:
-                        large.append(
-                            (array, arena.Lifetime(number, last_read.get(array, number), size * array.dtype.bytes))
-                        )
+                        large.append((array, arena.Lifetime(number, last_read.get(array, number), size * dtype.bytes)))
         offsets, top = arena.pack([lifetime for _, lifetime in large])
         for (array, _), offset in zip(large, offsets, strict=True):
             views[array] = views[array]._replace(pointer=self._scratch_at(offset, views[array].pointer.element))

@@ -11,13 +11,14 @@ from contextlib import contextmanager
 
 from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost
-from hlocc.fusion.tiles import Point
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.index import flat
-from hlocc.index.expr import Expr
+from hlocc.index.expr import ZERO, Expr
 from hlocc.kernel.ir import I64
 from hlocc.kernel.scatter import Windows
 
 BATCH = 256  # windows that a task sifts at a time
+LOOK_AHEAD = 8  # windows
 OWNED_ROWS = 16  # in a row, so that tasks seldom share a cache line
 
 
@@ -39,7 +40,20 @@ class _Scatter(Windows):
                 self._apply(point)
         else:
             with self.tile.loops(self.outer) as point, self.b.when(self.fits(point)):
+                self._prefetch_ahead(point)
                 self._apply(point)
+
+    def _prefetch_ahead(self, point: Point) -> None:
+        """Windows land anywhere, so the processor cannot tell what comes next."""
+        stage, view = self.tile.stage, self.views[0]
+        if not self.outer or not self.window or view.shape.bytes <= self.b.machine.l2_bytes:
+            return
+        variable = stage.variables[self.outer[-1]]
+        later = point | {variable: (point[variable] + LOOK_AHEAD).clamp(0, variable.high)}
+        corner = at_point(self.target(later), later | {stage.variables[p]: ZERO for p in self.window})
+        row = self.indices.advance(view.pointer, view.position(corner))
+        for offset in range(0, stage.dims[self.window[-1]], 64 // view.shape.dtype.bytes)[:8]:
+            self.b.prefetch(self.b.advance(row, offset), is_for_writing=True)
 
     def _point(self, number: Expr) -> Point:
         stage = self.tile.stage

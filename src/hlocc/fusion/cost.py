@@ -21,13 +21,19 @@ def register_bytes(dtype: DType) -> int:
     return max(dtype.bytes, 4) if dtype.is_float else dtype.bytes
 
 
+def of_element(instruction: Instruction) -> int:
+    """Instructions for an elementwise op. A narrow float is rounded after each."""
+    is_rounded = instruction.dtype.is_float and instruction.dtype.bits < 32 and instruction.opcode != "select"
+    return max(OPCODES[instruction.opcode].cost, 1) + 5 * is_rounded
+
+
 def operations(stage: Stage) -> int:
     """Instructions for one element, or one vector of them."""
     total = 0
     for member, copies in stage.members.items():
         if member.size > 1 or not stage.dims:
             if member.opcode in ELEMENTWISE:
-                total += copies * max(OPCODES[member.opcode].cost, 1)
+                total += copies * of_element(member)
             elif member.opcode in indexing.REDUCTIONS:
                 total += copies * indexing.term_count(member)
     return total + len(stage.roots) + sum(load.array.size > 1 for load in stage.loads)

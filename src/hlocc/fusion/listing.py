@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hlocc.fusion.kernel import Kernel
+from hlocc.fusion.pairs import unpaired
 from hlocc.fusion.plan import Plan
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Computation, Instruction, Origin, post_order
@@ -50,6 +51,7 @@ def _fusion(kernel: Kernel, inputs: list[Instruction]) -> Instruction:
 
 
 def _without_hints(old: Instruction, new: Instruction) -> Instruction:
-    hints = "vector_dimension", "extents_read", "is_undefined", "independent_trips"
+    hints = "vector_dimension", "extents_read", "is_undefined", "independent_trips", "is_paired"
     attributes = {name: value for name, value in new.attributes.items() if name not in hints}
-    return Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)
+    plain = Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)
+    return unpaired(plain) if "is_paired" in new.attributes else plain

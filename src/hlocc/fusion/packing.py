@@ -8,12 +8,17 @@ producers, joins its user's tiles, and is hoisted out of loops.
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from hlocc.fusion import cost, indexing
 from hlocc.fusion.indexing import Read
+from hlocc.fusion.pairs import paired
 from hlocc.fusion.stage import Stage, loop_variable
 from hlocc.fusion.staging import has_generator
+from hlocc.hlo.attributes import Literal
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.patterns import REARRANGEMENTS
 from hlocc.hlo.shapes import Layout
@@ -22,6 +27,7 @@ from hlocc.index.expr import Variable, variables_of
 from hlocc.machine import Machine
 from hlocc.passes.control import edited, with_bodies
 from hlocc.passes.loops import invariants
+from hlocc.reference.evaluator import evaluate_computation
 
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
 STAGGERED_STRIDE = 8192
@@ -49,21 +55,34 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         state = enumerate(computation.root.operands)
         passed_on = {x for k, x in state if x.operands == computation.parameters and x.attributes.get("index") == k}
         fixed = invariants(computation.instructions, passed_on)
-    copies: dict[tuple[Instruction, Layout], Instruction] = {}
+    copy = cache(_copy)
 
     def edit(old: Instruction, new: Instruction) -> Instruction:
         if old.opcode not in ("dot", "convolution") or has_generator(old):
             return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
-        choice = _Contraction(new, [operand in fixed for operand in old.operands], machine).best()
+        new = paired(new) or new
+        choice = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine).best()
         if not choice:
             return new
-        operands = [
-            copies.setdefault((x, layout), Instruction("copy", x.shape._replace(layout=layout), [x])) if layout else x
-            for x, layout in zip(new.operands, choice.layouts, strict=True)
-        ]
+        operands = [copy(x, layout) if layout else x for x, layout in zip(new.operands, choice.layouts, strict=True)]
         return new.with_operands(operands).with_attributes(vector_dimension=choice.dimension)
 
     return edited(computation, edit)
+
+
+def _is_constant(x: Instruction) -> bool:
+    while x.opcode in ("convert", "reshape", "transpose", "reverse", "slice"):
+        x = x.operands[0]
+    return x.opcode == "constant" and x["literal"] is not None
+
+
+def _copy(x: Instruction, layout: Layout) -> Instruction:
+    """Constant weights are packed here, once."""
+    shape = x.shape._replace(layout=layout)
+    if not _is_constant(x):
+        return Instruction("copy", shape, [x])
+    values = evaluate_computation(Computation("weights", (), x), [])
+    return Instruction("constant", shape, (), {"literal": Literal(np.asarray(values))}, x.origin)
 
 
 class _Choice(NamedTuple):

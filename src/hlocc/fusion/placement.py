@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from hlocc.hlo.attributes import Array
 from hlocc.hlo.shapes import Shape
 from hlocc.index import flat
 from hlocc.index.expr import Expr, Index
@@ -26,6 +29,21 @@ def panel_width(shape: Shape) -> int:
 
 def allocated_size(shape: Shape) -> int:
     return math.prod(_physical_dims(shape))
+
+
+def laid_out(array: Array, shape: Shape) -> bytes:
+    """An array's memory, with zeros where tiles pad it."""
+    if shape.layout:
+        array = array.transpose(shape.layout.minor_to_major[::-1])
+        for tile in shape.layout.tiles:
+            outer, count = array.ndim - len(tile), len(tile)
+            array = np.pad(
+                array, [(0, 0)] * outer + [(0, -n % size) for n, size in zip(array.shape[outer:], tile, strict=True)]
+            )
+            blocks = [part for n, size in zip(array.shape[outer:], tile, strict=True) for part in (n // size, size)]
+            order = [*range(outer), *range(outer, outer + 2 * count, 2), *range(outer + 1, outer + 2 * count, 2)]
+            array = array.reshape(*array.shape[:outer], *blocks).transpose(order)
+    return array.tobytes()
 
 
 def position_in(shape: Shape, index: Index) -> Expr:

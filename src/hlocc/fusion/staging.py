@@ -11,11 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlocc.fusion import indexing
+from hlocc.fusion import cost, indexing
 from hlocc.fusion.indexing import PIECEWISE, Read
 from hlocc.fusion.stage import Elements, Kind, Root, Stage, hero_stage, loop_stage, storage
 from hlocc.hlo.graph import Computation, Instruction
-from hlocc.hlo.opcodes import ELEMENTWISE, OPCODES
+from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import REARRANGEMENTS, splat_value
 from hlocc.index import flat
 from hlocc.index.expr import Index, variables_of
@@ -110,7 +110,7 @@ class _Staging:
                 light[instruction] = 0, frozenset()
             elif opcode in REARRANGEMENTS or opcode in PIECEWISE or opcode == "dynamic-slice":
                 self._weigh(instruction, int(opcode in PIECEWISE), light)
-            elif opcode in ELEMENTWISE and OPCODES[opcode].cost <= 1:
+            elif opcode in ELEMENTWISE and cost.of_element(instruction) <= 1:
                 self._weigh(instruction, 1, light)
         return set(light)
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hlocc.hlo.attributes import Array, Literal
-from hlocc.kernel.ir import I1, I64, POINTER, VOID, Block, Function, If, Loop, Operand, Pointer, Type, Value, While
+from hlocc.kernel.ir import I1, I32, I64, POINTER, VOID, Block, Function, If, Loop, Operand, Pointer, Type, Value, While
 from hlocc.machine import Machine
 
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
@@ -233,6 +233,11 @@ class Builder:
     def store(self, pointer: Pointer, at: Value | int, value: Value) -> None:
         assert value.type.scalar == pointer.element, f"store of {value.type} to {pointer.element}"
         self.effect("store", VOID, (self.advance(pointer, at).address, value), pointer.aliasing)
+
+    def prefetch(self, pointer: Pointer, is_for_writing: bool) -> None:
+        """Any address will do."""
+        flags = (self.constant(I32, flag) for flag in (is_for_writing, 3, 1))  # into the nearest cache, as data
+        self.call("llvm.prefetch.p0", pointer.address, *flags)
 
     def settle(self, pointer: Pointer) -> Pointer:
         """Promise that what is read through the result does not change from here on."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hlocc.kernel.builder import Builder
-from hlocc.kernel.ir import Value
+from hlocc.kernel.ir import I16, I32, Value
 
 SEGMENT_BITS = 128  # shuffles within a segment are the cheap ones on x86
 
@@ -43,6 +43,14 @@ def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
             b.shuffle(rows[i], [lane + k % 2 * half for lane in zipped], rows[i + half]) for k, i in enumerate(firsts)
         ]
     return rows
+
+
+def pair_products(b: Builder, x: Value, y: Value) -> Value:
+    """Each 32-bit lane holds two 16-bit numbers. Gives the sum of their products, in the form that LLVM knows."""
+    words = b.unify(x, y)
+    lanes = 2 * words[0].type.lanes
+    x, y = (b.cast("sext", b.pure("bitcast", I16.with_lanes(lanes), (word,)), I32) for word in words)
+    return b.shuffle(x * y, range(0, lanes, 2)) + b.shuffle(x * y, range(1, lanes, 2))
 
 
 def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:

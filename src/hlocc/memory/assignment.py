@@ -9,7 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from hlocc.fusion.kernel import Kernel
-from hlocc.fusion.placement import allocated_size
+from hlocc.fusion.placement import allocated_size, laid_out
 from hlocc.fusion.plan import Control, Plan, Step
 from hlocc.hlo.dtypes import U8
 from hlocc.hlo.graph import Instruction
@@ -123,10 +123,10 @@ class _Program:
 
     def constant(self, instruction: Instruction) -> Buffer:
         literal = instruction["literal"]
-        key = literal or instruction
+        key = literal or instruction, instruction.shape.layout
         if key not in self._constants:
             self._constants[key] = Buffer(instruction.shape, Home.CONSTANT, len(self.constant_data))
-            data = literal.array.tobytes() if literal else b""
+            data = laid_out(literal.array, instruction.shape) if literal else b""
             self.constant_data += data.ljust(arena.aligned(len(data)), b"\0")
         return self._constants[key]
 

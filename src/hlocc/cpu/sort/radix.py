@@ -151,9 +151,7 @@ class _RadixSort:
         """There are more buckets than the processor can follow on its own."""
         b, record_bytes = self.b, slot.element.bits // 8
         if not self.is_shortlisted and self.row.length * record_bytes > b.machine.l2_bytes:
-            for_writing, nearest_cache, of_data = (b.constant(I32, flag) for flag in (1, 3, 1))
-            line = b.advance(slot, LINE_BYTES // record_bytes).address
-            b.call("llvm.prefetch.p0", line, for_writing, nearest_cache, of_data)
+            b.prefetch(b.advance(slot, LINE_BYTES // record_bytes), is_for_writing=True)
 
     def _write(self, record: Value, place: Expr) -> None:
         b, row = self.b, self.row
