@@ -123,3 +123,13 @@ def test_narrow_integer_dots_use_the_pairwise_instruction():
     compiled = compilation(text_of(function, *arguments), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu")
     assert "vpmaddwd" in compiled.assembly
     np.testing.assert_array_equal(hlocc.evaluate(compiled.hlo, *arguments)[0], function(*arguments))
+
+
+def test_independent_brief_kernels_run_side_by_side():
+    def function(weights, gradients):
+        updated = [jnp.floor(w / 2) - g for w, g in zip(weights, gradients, strict=True)]
+        return updated, updated[0][:9] + updated[-1][:9]
+
+    arguments = [[numbers(15_000 + 100 * k, seed=seed) for k in range(24)] for seed in range(2)]
+    assert "define void @together" in compilation(text_of(function, *arguments)).llvm_ir
+    check(function, *arguments, threads=3)

@@ -15,6 +15,7 @@ from hlocc.compiler import Compilation
 from hlocc.cpu.driver import Driver
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.plan import Control
+from hlocc.hlo.attributes import Array
 from hlocc.hlo.dtypes import S64
 from hlocc.hlo.shapes import Shape
 from hlocc.kernel.ir import I64, Function, Pointer
@@ -48,6 +49,8 @@ class Row(NamedTuple):
 class RecordingDriver(Driver):
     """Lists the pieces of a program, each with the functions that it calls."""
 
+    runs_side_by_side = False  # each kernel is shown by itself
+
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation.plan, compilation.buffers, compilation.machine, compilation.is_plain)
         self.pieces: list[tuple[Work, list[Function]]] = []
@@ -63,18 +66,20 @@ class _TimedDriver(RecordingDriver):
     """
 
     def functions(self) -> Iterator[Function]:
-        self._counters = Pointer(self._address(Buffer(Shape(S64), Home.ARGUMENT, len(self.plan.parameters))), I64)
+        self._counters = Pointer(
+            self.routine.address(Buffer(Shape(S64), Home.ARGUMENT, len(self.plan.parameters))), I64
+        )
         self._count(_START)
         self._count(_TIMER_COST)
         return super().functions()
 
     def after(self, work: Work, *functions: Function | None) -> None:
-        if not self._is_task:
+        if not self.routine.is_task:
             self._count(_FIRST_PIECE + len(self.pieces))
             super().after(work, *functions)
 
     def _count(self, slot: int) -> None:
-        b, counters = self.b, self._counters
+        b, counters = self.routine.b, self._counters
         now = b.call("llvm.readcyclecounter", returns=I64)
         b.store(counters, 2 * slot, b.load(counters, 2 * slot) + (now - b.load(counters, _CLOCK)))
         b.store(counters, 2 * slot + 1, b.load(counters, 2 * slot + 1) + 1)
@@ -94,7 +99,8 @@ def profile(compilation: Compilation, arguments: Sequence[Any], seconds: float, 
     timed_image = dataclasses.replace(image, signature=signature)
     executable = runtime.load(timed_image, compilation.machine, compilation, compilation.options.cache)
 
-    samples, moments = [], []
+    samples: list[Array] = []
+    moments = []
     deadline = time.perf_counter() + seconds
     while len(samples) < 2 or (time.perf_counter() < deadline and len(samples) < _MAX_SAMPLES):
         counters[:] = 0
