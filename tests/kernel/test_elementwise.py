@@ -21,7 +21,7 @@ FLOATS = [dtype for dtype in REAL if dtype.is_float]
 EXACT = [
     *("abs", "add", "divide", "multiply", "negate", "remainder", "sign", "sqrt", "subtract", "real", "imag"),
     *("ceil", "floor", "round-nearest-afz", "round-nearest-even", "clamp", "maximum", "minimum"),
-    *("and", "not", "or", "xor", "count-leading-zeros", "popcnt"),
+    *("and", "not", "or", "xor", "count-leading-zeros", "popcnt", "mulhi"),
     *("shift-left", "shift-right-arithmetic", "shift-right-logical"),
 ]
 # The oldest x86-64 has no FMA, no rounding instruction and no f16 conversion.

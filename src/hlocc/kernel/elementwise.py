@@ -82,6 +82,9 @@ def multiply(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     return x & y if dtype is dtypes.PRED else x * y
 
 
+lowering("mulhi")(integers.multiply_high)
+
+
 @lowering("divide")
 def divide(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     if dtype.is_integer:

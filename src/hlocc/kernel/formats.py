@@ -42,7 +42,7 @@ class FloatFormat(NamedTuple):
 
 @cache
 def float_format(dtype: DType) -> FloatFormat:
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = ml_dtypes.finfo(dtype.numpy)
     overflow, zero = np.array([math.inf, -0.0]).astype(dtype.numpy).tolist()
     has_negative_zero = zero == 0 and math.copysign(1, zero) < 0
     tiny, largest = float(info.smallest_normal), float(info.max)
