@@ -18,10 +18,8 @@ from hlocc.kernel.math.floats import (
     from_bits,
     is_nan,
     to_bits,
-    widen,
     with_sign_of,
 )
-from hlocc.kernel.math.rounding import floor
 
 
 def convert(b: Builder, x: Value, source: DType, target: DType) -> Value:
@@ -122,12 +120,3 @@ def reduce_precision(b: Builder, x: Value, dtype: DType, exponent_bits: int, kep
         result = with_sign_of(b, b.select(b.compare("olt", size, 2.0 ** (1 - bias)), 0, size), result)
         result = round_to(b, dtype, result) if is_narrow_float(dtype) else result
     return b.select(is_nan(b, x), x, result)
-
-
-def round_stochastically(b: Builder, x: Value, random: Value, random_type: DType) -> Value:
-    """To a whole f64: away from zero if `random`, read as a fraction, is below the one that truncation would drop."""
-    wide = widen(b, x)
-    size = absolute(b, wide)
-    whole = floor(b, size)
-    threshold = _saturate(b, (size - whole) * 2.0**random_type.bits, random_type)
-    return with_sign_of(b, b.select(b.compare("ult", random, threshold), whole + 1, whole), wide)

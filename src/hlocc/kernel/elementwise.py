@@ -82,9 +82,6 @@ def multiply(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     return x & y if dtype is dtypes.PRED else x * y
 
 
-lowering("mulhi")(integers.multiply_high)
-
-
 @lowering("divide")
 def divide(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
     if dtype.is_integer:
@@ -249,12 +246,6 @@ def bitcast_convert(b: Builder, instruction: Instruction, x: Value) -> Value:
     return conversions.bitcast(b, x, instruction.operands[0].dtype, instruction.dtype)
 
 
-@exact_lowering("stochastic-convert")
-def stochastic_convert(b: Builder, instruction: Instruction, x: Value, random: Value) -> Value:
-    whole = conversions.round_stochastically(b, x, random, instruction.operands[1].dtype)
-    return convert(b, whole, dtypes.F64, instruction.dtype)
-
-
 @exact_lowering("reduce-precision")
 def reduce_precision(b: Builder, instruction: Instruction, x: Value) -> Value:
     exponent_bits, kept_bits = instruction["exponent_bits"], instruction["mantissa_bits"]
@@ -278,11 +269,9 @@ _FUNCTIONS: dict[str, Lowering] = {
     "exponential": exponential.exp,
     "exponential-minus-one": exponential.expm1,
     "floor": rounding.floor,
-    "imag": lambda b, x: b.constant(x.type, 0),
     "log": logarithm.log,
     "log-plus-one": logarithm.log1p,
     "logistic": exponential.logistic,
-    "real": lambda b, x: x,
     "round-nearest-afz": rounding.round_away_from_zero,
     "round-nearest-even": rounding.round_to_even,
     "rsqrt": power.rsqrt,

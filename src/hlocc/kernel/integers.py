@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from hlocc.hlo.dtypes import DType
 from hlocc.kernel.builder import Builder
-from hlocc.kernel.ir import F32, F64, I1, I32, Type, Value
+from hlocc.kernel.ir import F32, F64, I1, I32, Value
 from hlocc.kernel.math.outline import out_of_line
 from hlocc.kernel.math.power import repeated_product
 
@@ -32,13 +32,6 @@ def shift(b: Builder, op: str, dtype: DType, x: Value, count: Value) -> Value:
 def count_leading_zeros(b: Builder, dtype: DType, x: Value) -> Value:
     zero_is_poison = b.constant(I1, False)
     return b.pure("intrinsic", x.type, (own_bits(x, dtype), zero_is_poison), "ctlz") - (x.type.bits - dtype.bits)
-
-
-def multiply_high(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
-    """The upper half of the whole product."""
-    wide = Type("i", 2 * x.type.bits)
-    product = b.resize(x, wide, dtype.is_signed) * b.resize(y, wide, dtype.is_signed)
-    return b.resize(product >> dtype.bits, x.type, dtype.is_signed)
 
 
 def divide(b: Builder, dtype: DType, x: Value, y: Value) -> Value:
