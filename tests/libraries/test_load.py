@@ -1,6 +1,7 @@
 """`hlocc.load`, and what `hlocc build` does when things go wrong."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -53,6 +54,20 @@ def test_large_constants(build):
     build(f"ENTRY main {{\n {body}\n}}", "libtable.so.1", "-O", "3")
     assert Path("libtable.h").exists()
     np.testing.assert_array_equal(hlocc.load("libtable.so.1")(table), 2 * table)
+
+
+def test_llvm_flags_and_dumps_apply(build):
+    build(DOUBLE, "libmodel.so", "--dump-to", "dump", "--llvm-flags=-x86-asm-syntax=intel")
+    (assembly,) = Path("dump").glob("*obj-file.s")
+    assert "model_run:" in assembly.read_text() and "%rip" not in assembly.read_text()
+    assert (hlocc.load("libmodel.so")(X) == X + X).all()
+
+
+def test_only_the_c_library_is_needed(build):
+    require_tools("readelf")
+    build(DOUBLE.replace("add(x, x)", "tanh(x)"), "libmodel.so")
+    needed = re.findall(r"NEEDED.*\[(\w+)", subprocess.check_output(["readelf", "-d", "libmodel.so"], text=True))
+    assert {"libc"} <= set(needed) <= {"libc", "libm", "libpthread", "ld"}
 
 
 def test_lapack(build):

@@ -118,3 +118,13 @@ def test_the_command(tmp_path, monkeypatch):
     command = ["bench", str(tmp_path / "loop.hlo"), str(tmp_path / "in.npz"), "--profile", "--seconds", "0"]
     output = CliRunner().invoke(main, command, catch_exceptions=False).output
     assert "temporaries" in output and "GFLOP/s f32 100, f64 50" in output and "(model.py:12)" in output
+
+
+def test_a_disagreement_with_xla_comes_after_all_the_timings(tmp_path, monkeypatch):
+    pytest.importorskip("jax")
+    monkeypatch.setattr("hlocc.cli.bench.disagreement", lambda ours, theirs: "one element differs")
+    module = "HloModule m\nENTRY main {\n x = f32[4] parameter(0)\n ROOT y = f32[4] add(x, x)\n}\n"
+    (tmp_path / "two.hlo").write_text(f"{module}// -----\n{module}")
+    result = CliRunner().invoke(main, ["bench", str(tmp_path / "two.hlo"), "--against", "xla", "--seconds", "0"])
+    assert result.exit_code == 1 and result.output.count("temporaries 0 B") == 4
+    assert result.output.rindex("XLA's time over") < result.output.index("one element differs")

@@ -67,6 +67,8 @@ def bench(
     """Time compiling FILE and calling it. Constants written {...} get random values; the cache is off by default."""
     flags["cache"] = flags["cache"] or False
     options = common.resolve(flags)
+    if is_profiled and options.target != "cpu":
+        raise Error("only programs for the cpu target can be profiled")
     modules = common.read_modules(file, number)
     compiler.compile(_WARM_UP, cache=flags["cache"])
     if against:

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from hlocc.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError
 from hlocc.hlo.arguments import check_arguments
 from hlocc.hlo.attributes import Array
@@ -81,11 +83,13 @@ class Library:
         self.signature, self._cpu = description.signature, description.cpu
         self._run, self._threads = run, threads
         self._parameters = [leaf for shape in self.signature.parameters for leaf in shape.leaves()]
+        self._exact = [None if x.is_tuple else (x.dims, x.dtype.numpy) for x in self.signature.parameters]
         self._results = list(self.signature.result.leaves())
 
     def __call__(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
         signature = self.signature
-        checked = check_arguments(signature.parameter_names, signature.parameters, arguments)
+        is_exact = [(x.shape, x.dtype) if type(x) is np.ndarray else () for x in arguments] == self._exact
+        checked = arguments if is_exact else check_arguments(signature.parameter_names, signature.parameters, arguments)
         leaves = list(map(arrays.laid_out, checked, self._parameters))
         donated = {} if donate is None else donated_results(signature, leaves, donate)
         results = [donated[k] if k in donated else self._allocate(shape) for k, shape in enumerate(self._results)]

@@ -55,7 +55,7 @@ def limits_for(threads: int, measure_again: bool = False) -> Limits:
     machine = machine_for(options)
     sizes = {1: machine.l1_bytes, 2: machine.l2_bytes, **host.data_cache_bytes()}
     capacities = {f"L{level}": size * (threads if level < 3 else 1) for level, size in sorted(sizes.items())}
-    key = hashlib.sha256(f"limits of {machine} with {capacities}".encode()).hexdigest()
+    key = hashlib.sha256(f"limits {machine.cpu} {machine.features} {threads} {capacities}".encode()).hexdigest()
     rates: dict[str, float] = json.loads(cache.read(key) or "{}")
     if measure_again or not rates:
         rates = {name: max(rate, rates.get(name, 0)) for name, rate in _measure(options, capacities).items()}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from hlocc.report.profile import Row
 
 _PLACES_SHOWN = 2
-_WORDS_WIDTH = 100
+_WORDS_WIDTH = 90
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +21,7 @@ def total(rows: Sequence[Row], name: str, description: str = "") -> Row:
     """Several rows as one, bound by the limit that accounts for most of their least time."""
     bounds = {row.bound: 0.0 for row in rows}
     for row in rows:
-        bounds[row.bound] += row.least_seconds
+        bounds[row.bound] += row.least_seconds if row.bound else row.seconds  # unknown work may outweigh the rest
     return Row(
         name=name,
         description=description,
@@ -49,7 +48,7 @@ RATES_HEADING = f"{'GB/s':>8}{'GFLOP/s':>9}  {'of limit':<11}"
 
 
 def rates(row: Row) -> str:
-    if not row.seconds:  # briefer than the timer can tell
+    if not row.seconds or not row.bound:  # briefer than the timer can tell, or of unknown work
         return " " * len(RATES_HEADING)
     share = f"{row.least_seconds / row.seconds:4.0%} {row.bound}"
     return f"{row.bytes / row.seconds / 1e9:8.1f}{row.operations / row.seconds / 1e9:9.1f}  {share:<11}"
@@ -67,7 +66,18 @@ def lines(rows: Sequence[Row], most: int) -> Iterator[str]:
         counts = f"{duration(row.seconds):>10}{share:7.1%}{row.calls:9,}{row.tasks or '':6}"
         places = ", ".join(PurePath(place).name for place in row.places[:_PLACES_SHOWN])
         numbers = f"{counts}{rates(row)}  "
-        words = "  ".join(filter(None, [row.name, places and f"({places})", row.description]))
-        first, *others = textwrap.wrap(words, _WORDS_WIDTH, break_long_words=False, break_on_hyphens=False)
+        first, *others = _wrapped("  ".join(filter(None, [row.name, places and f"({places})", row.description])))
         yield numbers + first
         yield from (" " * (len(numbers) + 2) + line for line in others)
+
+
+def _wrapped(text: str) -> list[str]:
+    """Broken only between stages."""
+    first, *stages = text.split(" > ")
+    wrapped = [first]
+    for stage in stages:
+        if len(wrapped[-1]) + len(stage) < _WORDS_WIDTH:
+            wrapped[-1] += f" > {stage}"
+        else:
+            wrapped.append(f"> {stage}")
+    return wrapped

@@ -23,9 +23,10 @@ def trips_of(work: Work) -> int:
 
 
 def parts_of(work: Work) -> list[Work]:
-    """The steps that are sure to run in each trip of such a loop; anything else is its own part."""
+    """The kernels of one trip of such a loop, or none if control flow hides how often they run. Else just itself."""
     if isinstance(work, Control) and trips_of(work):
-        return [step for step in work.plans[1].steps if isinstance(step, Kernel)]
+        steps = work.plans[1].steps
+        return [*steps] if all(isinstance(step, Kernel) for step in steps) else []
     return [work]
 
 
@@ -36,7 +37,10 @@ def instructions_of(work: Work) -> list[Instruction]:
         roots = [root.instruction for stage in stages for root in stage.roots]
         members = [member for stage in stages for member in stage.members if member.opcode != "constant"]
         return list(dict.fromkeys(roots + members))
-    return [work.instruction] if isinstance(work, Control) else []
+    if isinstance(work, Move):
+        return []
+    inner = work.plans[1].steps if trips_of(work) else []
+    return [work.instruction, *(instruction for step in inner for instruction in instructions_of(step))]
 
 
 def describe(work: Work) -> str:

@@ -168,7 +168,7 @@ async function codeView(row) {
   return [
     row.hlo && pane("HLO", "hlo"),
     pane("Kernel IR", "kernel"),
-    pane(isOptimized ? "Optimised LLVM IR" : "LLVM IR", llvmStage, element("a", { click: toggle }, isOptimized ? "as written" : "optimised")),
+    pane(isOptimized ? "Optimised IR" : "LLVM IR", llvmStage, element("a", { click: toggle }, isOptimized ? "as written" : "optimised")),
     pane("Assembly", "assembly"),
   ];
 }
@@ -179,14 +179,15 @@ const driverLink = () => element("a", { href: `#${DRIVER}/code` }, "the driver")
 
 function summaryOf({ tasks, grid, operations, bytes, timing, places }) {
   const rate = (amount) => Number(((amount * timing.calls) / timing.seconds / 1e9).toPrecision(3));
+  const isRated = timing?.seconds && timing.bound;
   const sentences = [
     tasks && plural(tasks, "task"),
     grid?.length && `tiles of ${grid.map(([, tile]) => tile).join(" × ")} over ${grid.map(([extent]) => extent).join(" × ")}`,
     operations && `${countText(operations)} operations`,
     bytes && `${bytesText(bytes)} moved`,
     timing && `${timeText(timing.seconds)} in ${plural(timing.calls, "call")}`,
-    timing?.seconds && `${rate(bytes ?? 0)} GB/s, ${rate(operations ?? 0)} GFLOP/s`,
-    timing?.seconds && `${Math.round((100 * timing.least_seconds) / timing.seconds)}% of the ${timing.bound} limit`,
+    isRated && bytes && `${rate(bytes)} GB/s, ${rate(operations ?? 0)} GFLOP/s`,
+    isRated && `${Math.round((100 * timing.least_seconds) / timing.seconds)}% of the ${timing.bound} limit`,
   ];
   return [sentences.filter(Boolean).join(" · "), element("div", {}, placesText(places ?? []))];
 }
