@@ -37,7 +37,8 @@ function drawFlow(rows) {
   const x = (row) => GUTTER - 8 + 12 * rows[row].depth;
   rows.forEach((row, to) => {
     const bytesFrom = new Map();
-    for (const { from, bytes } of row.inputs) if (from !== null) bytesFrom.set(from, (bytesFrom.get(from) ?? 0) + bytes);
+    for (const { from, bytes } of row.inputs)
+      if (from !== null) bytesFrom.set(from, (bytesFrom.get(from) ?? 0) + bytes);
     for (const [from, bytes] of bytesFrom) {
       const left = GUTTER - 18 - (GUTTER - 22) * (1 - (to - from) ** -0.35);
       const d = `M${x(from)} ${y(from)}H${left + 8}q-8 0 -8 8V${y(to) - 8}q0 8 8 8H${x(to)}`;
@@ -51,7 +52,13 @@ function drawFlow(rows) {
   const short = arcs.filter(({ from, to }) => to - from <= LONG_ARC);
   const front = element("g");
   const size = { width: greatest(rows.map((_, k) => x(k))) + 8, height: rows.length * ROW_HEIGHT };
-  const node = element("svg", size, short.map((arc) => arc.node), front, dots);
+  const node = element(
+    "svg",
+    size,
+    short.map((arc) => arc.node),
+    front,
+    dots,
+  );
   const mark = (chosen) => {
     front.replaceChildren();
     for (const { to, node } of arcs.filter((arc) => arc.from === chosen || arc.to === chosen)) {
@@ -63,7 +70,10 @@ function drawFlow(rows) {
 
 // Steps go across and the arena's addresses go up. The line is the sum of the buffers that are live.
 function drawMemory(rows, buffers, choose) {
-  const top = greatest(buffers.map((buffer) => buffer.offset + buffer.bytes), 1);
+  const top = greatest(
+    buffers.map((buffer) => buffer.offset + buffer.bytes),
+    1,
+  );
   const height = (bytes) => (1000 * bytes) / top;
   const changes = new Array(rows.length + 1).fill(0);
   const boxes = buffers.map(({ name, shape, offset, bytes, first, last }) => {

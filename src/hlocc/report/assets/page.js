@@ -72,7 +72,14 @@ function showSteps() {
   listed = [...rows.keys()].filter((step) => words.every((word) => searchTexts[step].includes(word)));
   if (isSorted) listed.sort((a, b) => costOf(rows[b]) - costOf(rows[a]));
   const isWhole = !isSorted && listed.length === rows.length;
-  byId("steps").replaceChildren(element("div", {}, listed.map((step) => items[step]), isWhole && flow.node));
+  byId("steps").replaceChildren(
+    element(
+      "div",
+      {},
+      listed.map((step) => items[step]),
+      isWhole && flow.node,
+    ),
+  );
   byId("steps-note").replaceChildren(
     `${isWhole ? "" : `${listed.length} of `}${plural(rows.length, "step")}, with `,
     `${isTimed ? "their time in one run" : "the bytes that a call moves"}. `,
@@ -149,15 +156,27 @@ function coloured(text, language) {
 let llvmStage = "llvm";
 
 async function codeView(row) {
-  if (!row.functions) return element("div", { class: "reasons" }, element("h3", {}, "Its code is part of ", driverLink()));
+  if (!row.functions)
+    return element("div", { class: "reasons" }, element("h3", {}, "Its code is part of ", driverLink()));
   const listings = await Promise.all(row.functions.map((name) => unpack(program.functions[name])));
   const pane = (title, language, ...links) => {
     const texts = listings.map((listing) => listing[language]);
     const text = language === "hlo" ? row.hlo : texts.filter(Boolean).join("\n\n");
     const isInlined = language !== "hlo" && !texts[0];
     const widen = (event) => event.target.closest(".pane").classList.toggle("wide");
-    const heading = element("h3", {}, element("span", { class: "what" }, element("b", {}, title)), links, element("a", { click: widen }, "widen"));
-    const body = element("pre", { class: language }, isInlined && ["Inlined in ", driverLink(), ".\n\n"], coloured(text, language));
+    const heading = element(
+      "h3",
+      {},
+      element("span", { class: "what" }, element("b", {}, title)),
+      links,
+      element("a", { click: widen }, "widen"),
+    );
+    const body = element(
+      "pre",
+      { class: language },
+      isInlined && ["Inlined in ", driverLink(), ".\n\n"],
+      coloured(text, language),
+    );
     return element("div", { class: "pane" }, heading, body);
   };
   const isOptimized = llvmStage === "optimized";
@@ -168,7 +187,11 @@ async function codeView(row) {
   return [
     row.hlo && pane("HLO", "hlo"),
     pane("Kernel IR", "kernel"),
-    pane(isOptimized ? "Optimised IR" : "LLVM IR", llvmStage, element("a", { click: toggle }, isOptimized ? "as written" : "optimised")),
+    pane(
+      isOptimized ? "Optimised IR" : "LLVM IR",
+      llvmStage,
+      element("a", { click: toggle }, isOptimized ? "as written" : "optimised"),
+    ),
     pane("Assembly", "assembly"),
   ];
 }
@@ -182,7 +205,8 @@ function summaryOf({ tasks, grid, operations, bytes, timing, places }) {
   const isRated = timing?.seconds && timing.bound;
   const sentences = [
     tasks && plural(tasks, "task"),
-    grid?.length && `tiles of ${grid.map(([, tile]) => tile).join(" × ")} over ${grid.map(([extent]) => extent).join(" × ")}`,
+    grid?.length &&
+      `tiles of ${grid.map(([, tile]) => tile).join(" × ")} over ${grid.map(([extent]) => extent).join(" × ")}`,
     operations && `${countText(operations)} operations`,
     bytes && `${bytesText(bytes)} moved`,
     timing && `${timeText(timing.seconds)} in ${plural(timing.calls, "call")}`,
