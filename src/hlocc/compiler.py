@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import cached_property, partial
 
 from hlocc import hlo, runtime
@@ -22,19 +20,17 @@ from hlocc.hlo.graph import Module
 from hlocc.kernel import printer
 from hlocc.kernel.ir import Function
 from hlocc.llvm import pipeline
-from hlocc.llvm.lower import lower
 from hlocc.llvm.target import machine_for
+from hlocc.llvm.units import units_of
 from hlocc.llvm.whole import OpenModule, WholeModule
 from hlocc.memory import listing as buffer_listing
 from hlocc.memory.assignment import STACK_BYTES, Assignment, assign
 from hlocc.options import Options
 from hlocc.passes.loops import hoist_invariants
 from hlocc.passes.pipeline import Runner, optimize
-from hlocc.runtime import cache
+from hlocc.runtime import cache, compiling
 from hlocc.runtime.abi import Image, Signature
 from hlocc.runtime.signature import refusal_of, signature_of
-
-UNIT_SIZE = 150  # instructions; smaller functions share an LLVM module, which has a cost of its own
 
 
 def compile(
@@ -44,21 +40,9 @@ def compile(
     options = Options.resolve(target, keywords)
     source = program if isinstance(program, Module) else hlo.read(program)
     compilation = listings(source, options)
-    with _no_garbage_collection():
+    with compiling.undisturbed():
         image = compilation.cached_image()
     return runtime.load(image, compilation.machine, compilation.listings(), options.cache)
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Nearly all that a compile makes lives to its end, so looking for garbage meanwhile is time lost."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def listings(source: Source | Module, options: Options) -> Compilation:
@@ -152,14 +136,7 @@ class Compilation:
         return self if self.options.needs_whole_module else type(self)(self.source, self.options)
 
     def _units(self, functions: Iterable[Function]) -> Iterator[str]:
-        batch: list[Function] = []
-        for function in functions:
-            batch.append(function)
-            if sum(each.size for each in batch) >= UNIT_SIZE:
-                yield lower(batch, self.machine, self.options)
-                batch = []
-        if batch:
-            yield lower(batch, self.machine, self.options)
+        return units_of(functions, self.machine, self.options)
 
     # What people look at
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hlocc.errors import Error
+from hlocc.files import whole_file
 
 
 class Dump:
@@ -32,7 +33,12 @@ class Dump:
         while not self._prefix:
             numbers = [int(match[1]) for path in folder.iterdir() if (match := re.match(r"hlocc_(\d+)\.", path.name))]
             prefix = f"hlocc_{max(numbers, default=-1) + 1:04}.{self._name}"
-            with suppress(FileExistsError):  # another compile was quicker
-                (folder / f"{prefix}.{what}").touch(exist_ok=False)
+            path = folder / f"{prefix}.{what}"
+            with suppress(FileExistsError), whole_file(path) as file:
+                file.write(data)
+                file.flush()
+                path.touch(exist_ok=False)  # fails if another compile was quicker
                 self._prefix = prefix
-        (folder / f"{self._prefix}.{what}").write_bytes(data)
+                return
+        with whole_file(folder / f"{self._prefix}.{what}") as file:
+            file.write(data)

@@ -66,6 +66,14 @@ class UnsupportedError(Error):
     """Valid HLO that hlocc does not take."""
 
 
+class MissingExtraError(UnsupportedError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, purpose: str, extra: str) -> None:
+        super().__init__(f"{purpose} needs the {extra} extra", hint=install_hint(extra))
+        self.args = purpose, extra  # what pickle makes it from
+
+
 class ArgumentError(Error):
     """A call's arguments do not fit the program's parameters."""
 
@@ -76,3 +84,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 class OptionError(Error):
     """An unknown option, or a bad value for one."""
+
+
+def install_hint(extra: str) -> str:
+    return f"pip install 'hlocc[{extra}]'"

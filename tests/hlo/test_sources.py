@@ -47,7 +47,7 @@ except errors.Error as error:
     print(error)
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert 'pip install ".[jax]"' in output
+    assert "pip install 'hlocc[jax]'" in output
 
 
 def export(argument=WEIGHTS, **options):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlocc import compiler
-from hlocc.errors import UnsupportedError
+from hlocc.errors import MissingExtraError, UnsupportedError
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Array
 from hlocc.hlo.dtypes import C64, C128, F32, F64, U32, U64, DType
@@ -73,7 +73,7 @@ def run_on_xla(opcode: str, arguments: Sequence[Array]) -> Array | None:
     try:
         import jax
     except ImportError:
-        raise UnsupportedError("running XLA needs JAX", hint="pip install 'hlocc[jax]'") from None
+        raise MissingExtraError("running XLA", "jax") from None
     if opcode == "cbrt" and arguments[0].dtype.kind == "c":
         return None
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from hlocc import hlo
 from hlocc.checking.editing import edit_module
-from hlocc.errors import UnsupportedError
+from hlocc.errors import MissingExtraError, UnsupportedError
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Instruction, Module
 from hlocc.reference import Value, leaves, nest
@@ -18,7 +18,7 @@ from hlocc.reference import Value, leaves, nest
 
 def require_jax() -> None:
     if not find_spec("jax"):
-        raise UnsupportedError("running XLA needs JAX", hint="pip install 'hlocc[jax]'")
+        raise MissingExtraError("running XLA", "jax")
 
 
 class XlaProgram:

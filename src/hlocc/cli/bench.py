@@ -15,7 +15,7 @@ from hlocc import compiler, hlo
 from hlocc.checking.agreement import disagreement
 from hlocc.checking.arguments import fill_elided, random_arguments
 from hlocc.checking.xla import XlaProgram, text_for_xla
-from hlocc.cli import array_files, common
+from hlocc.cli import array_files, common, progress
 from hlocc.errors import Error
 from hlocc.hlo.graph import Module
 from hlocc.reference import Value
@@ -79,11 +79,13 @@ def bench(
             arguments = array_files.read_arguments(module, argument_files)
         else:
             arguments = random_arguments(module, seed)
-        ours = _time_hlocc(module, arguments, seconds, flags)
+        with progress.shown(f"timing {module.name}"):
+            ours = _time_hlocc(module, arguments, seconds, flags)
         click.echo(f"{module.name}\n  hlocc  {ours}")
         difference = None
         if against:
-            theirs = _time_xla(module, arguments, seconds)
+            with progress.shown(f"timing {module.name} on XLA"):
+                theirs = _time_xla(module, arguments, seconds)
             click.echo(f"  XLA    {theirs}")
             ratios = f"compile {theirs.compile / ours.compile:.2f}x, run {theirs.median / ours.median:.2f}x"
             click.echo(f"  XLA's time over hlocc's: {ratios}")

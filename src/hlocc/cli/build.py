@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from hlocc.cli import common
+from hlocc.cli import common, progress
 from hlocc.errors import Error
 from hlocc.libraries import building
 
@@ -26,10 +26,11 @@ def build(file: Path, output: Path, name: str | None, cc: str | None, number: in
     parts = re.fullmatch(r"(.+)\.(o|so(\.\d+)*)", output.name, re.DOTALL)
     if not parts:
         raise Error(f"cannot tell what to build from the name {output}", hint="end it with .so or .o")
-    modules = common.read_modules(file, number)
-    common.require_one(modules, "a library")
-    built = building.build(modules[0], options, building.name_for(output) if name is None else name)
-    code = built.object_code if parts[2] == "o" else building.link(built, output.name, cc)
+    with progress.shown(f"building {output.name}"):
+        modules = common.read_modules(file, number)
+        common.require_one(modules, "a library")
+        built = building.build(modules[0], options, building.name_for(output) if name is None else name)
+        code = built.object_code if parts[2] == "o" else building.link(built, output.name, cc)
     # Neither file takes its place until both are whole.
     with common.output_file(output) as library:
         library.write(code)

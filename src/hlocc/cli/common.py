@@ -12,6 +12,7 @@ import click
 
 from hlocc import hlo
 from hlocc.errors import Error
+from hlocc.files import whole_file
 from hlocc.hlo.graph import Module
 from hlocc.options import DEFINITIONS, Options, flag_for
 
@@ -61,13 +62,7 @@ def output_file(path: Path) -> Iterator[IO[bytes]]:
             with path.open("wb") as file:
                 yield file
             return
-        real = Path(os.path.realpath(path))
-        partial = real.with_name(f".hlocc-{os.urandom(6).hex()}.partial")
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(real)
-        finally:
-            partial.unlink(missing_ok=True)
+        with whole_file(Path(os.path.realpath(path))) as file:
+            yield file
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None

@@ -9,8 +9,10 @@ from typing import Any
 import click
 
 from hlocc import compiler
-from hlocc.cli import common
+from hlocc.cli import common, progress
 from hlocc.errors import Error
+from hlocc.hlo.graph import Module
+from hlocc.options import Options
 
 # Each stage's listing, and what starts a comment in its language.
 _STAGES = {
@@ -34,7 +36,7 @@ def emit(file: Path, stage: str, output: Path | None, number: int | None, **flag
     options = common.resolve(flags)
     modules = common.read_modules(file, number)
     attribute, comment = _STAGES[stage]
-    listings = (getattr(compiler.listings(module, options), attribute) for module in modules)
+    listings = (_listing(module, options, attribute) for module in modules)
     if stage == "obj":
         common.require_one(modules, "an object file")
         if not output and sys.stdout.isatty():
@@ -47,3 +49,8 @@ def emit(file: Path, stage: str, output: Path | None, number: int | None, **flag
             stream.write(content)
     else:
         click.echo(content, nl=False)
+
+
+def _listing(module: Module, options: Options, attribute: str) -> Any:
+    with progress.shown(f"compiling {module.name}"):
+        return getattr(compiler.listings(module, options), attribute)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hlocc.checking.arguments import fill_elided, random_arguments
-from hlocc.cli import array_files, common
+from hlocc.cli import array_files, common, progress
 from hlocc.compiler import Compilation
 from hlocc.errors import UnsupportedError
 from hlocc.report.limits import limits_for
@@ -48,8 +48,10 @@ def explain(
         given = array_files.read_arguments(module, argument_files) if argument_files else random_arguments(module, seed)
         compilation = Compilation(module, options)
         limits = limits_for(compilation.machine.threads)
-        html = page(compilation, profile(compilation, given, _PROFILE_SECONDS, limits), limits)
+        with progress.shown(f"profiling {module.name}"):
+            html = page(compilation, profile(compilation, given, _PROFILE_SECONDS, limits), limits)
     else:
-        html = page(Compilation(modules[0], options))
+        with progress.shown(f"compiling {modules[0].name}"):
+            html = page(Compilation(modules[0], options))
     with common.output_file(output) as stream:
         stream.write(html.encode())

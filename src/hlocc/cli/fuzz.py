@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -11,12 +11,11 @@ import click
 from hlocc.checking import differential
 from hlocc.checking.graphs import random_case
 from hlocc.checking.parser_fuzz import fuzz_parser
-from hlocc.cli import array_files, common
+from hlocc.cli import array_files, common, progress
 from hlocc.errors import Error
 from hlocc.options import flag_for
 
 _PARSER_SAMPLES = 200
-_SECONDS_BETWEEN_REPORTS = 30
 
 
 def _names(context: click.Context, parameter: click.Parameter, text: str) -> list[str]:
@@ -58,28 +57,25 @@ def fuzz(
     """
     if parser:
         return _fuzz_parser(seed, count, seconds, output)
-    tested, found, last_report = 0, 0, time.monotonic()
-    try:
+    tested, found = 0, 0
+    with suppress(KeyboardInterrupt), progress.shown("fuzzing", "programs", count) as bar:
         for outcome in differential.run(seed, count, seconds, ops, types, xla, target=target):
             tested += 1
             for finding in outcome.findings:
                 found += 1
                 path = output / f"seed_{outcome.seed}_{finding.contestant.lower()}.hlo"
                 _save(finding, path)
-                click.echo(f"{path}: {finding.problem.kind}: {finding.problem.details.strip().splitlines()[-1]}")
+                bar.echo(f"{path}: {finding.problem.kind}: {finding.problem.details.strip().splitlines()[-1]}")
+            bar.advance(f"{found} failed")
             if found >= findings:
                 break
-            if time.monotonic() > last_report + _SECONDS_BETWEEN_REPORTS:
-                last_report = time.monotonic()
-                click.echo(f"{tested} programs so far, {found} failed", err=True)
-    except KeyboardInterrupt:
-        pass
     _conclude(f"{tested} programs, {found} failed", found)
 
 
 def _fuzz_parser(seed: int, count: int | None, seconds: float | None, output: Path) -> None:
     texts = [random_case(seed + number).text for number in range(_PARSER_SAMPLES)]
-    report = fuzz_parser(math.inf if seconds is None else seconds, seed, texts, count)
+    with progress.shown("fuzzing the parser"):
+        report = fuzz_parser(math.inf if seconds is None else seconds, seed, texts, count)
     for number, (text, trace) in enumerate(report.failures):
         path = output / f"parser_{seed}_{number}.hlo"
         _write(path, text)

@@ -44,6 +44,10 @@ class _Commands(click.Group):
             click.echo(error if error.at else f"error: {error}", err=True)
         except MemoryError as error:
             click.echo(f"error: out of memory: {error}", err=True)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:  # standard output may be a file on a full disk
+            click.echo(f"error: {error}", err=True)
         ctx.exit(1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from hlocc import compiler
 from hlocc.checking import math_sweep
 from hlocc.checking.math_sweep import FUNCTIONS, TYPES, Reference
-from hlocc.cli import common
+from hlocc.cli import common, progress
 from hlocc.errors import Error
 from hlocc.hlo.dtypes import F32, DType
 
@@ -42,20 +42,26 @@ def sweep(
     heading = f"{'function':<22}{'type':<5}{'bound':>6}{'ulps':>9}{'eps':>9}"
     click.echo(heading + (f"{'XLA ulps':>10}{'XLA eps':>10}" if against else "") + "  worst at")
     beyond = []
-    for opcode in opcodes or FUNCTIONS:
-        for dtype in (TYPES[name] for name in types or TYPES):
-            if math_sweep.is_measured(opcode, dtype):
-                arguments = math_sweep.samples(opcode, dtype, samples or _SAMPLES[dtype.name], seed)
-                if dtype is F32 and len(arguments) == 1:
-                    arguments = [np.concatenate([*arguments, math_sweep.hardest_f32(opcode, stride, **flags)])]
-                if not _report(opcode, dtype, Reference(opcode, arguments), against, flags):
-                    beyond.append(f"{dtype} {opcode}")
+    wanted = [(opcode, TYPES[name]) for opcode in opcodes or FUNCTIONS for name in types or TYPES]
+    measured = [pair for pair in wanted if math_sweep.is_measured(*pair)]
+    with progress.shown("sweeping", "functions", len(measured)) as bar:
+        for opcode, dtype in measured:
+            arguments = math_sweep.samples(opcode, dtype, samples or _SAMPLES[dtype.name], seed)
+            if dtype is F32 and len(arguments) == 1:
+                arguments = [np.concatenate([*arguments, math_sweep.hardest_f32(opcode, stride, **flags)])]
+            row, is_within = _row(opcode, dtype, Reference(opcode, arguments), against, flags)
+            bar.echo(row)
+            bar.advance()
+            if not is_within:
+                beyond.append(f"{dtype} {opcode}")
     if beyond:
         raise Error(f"beyond the bound: {', '.join(beyond)}")
 
 
-def _report(opcode: str, dtype: DType, reference: Reference, against: str | None, flags: dict[str, Any]) -> bool:
-    """Print a row, and say whether it is within its bound."""
+def _row(
+    opcode: str, dtype: DType, reference: Reference, against: str | None, flags: dict[str, Any]
+) -> tuple[str, bool]:
+    """A row of the table, and whether it is within its bound."""
     arguments, bound = reference.arguments, math_sweep.bound(opcode, dtype)
     module = math_sweep.program(opcode, arguments)
     ours = reference.errors(compiler.compile(module, **flags)(*arguments))
@@ -64,5 +70,4 @@ def _report(opcode: str, dtype: DType, reference: Reference, against: str | None
         got = math_sweep.run_on_xla(opcode, arguments)
         theirs = ["-"] * 2 if got is None else [f"{e:.3g}" for e in reference.errors(got, only_moderate=True)[:2]]
         row += "".join(column.rjust(10) for column in theirs)
-    click.echo(f"{row}  {', '.join(map(str, ours.at))}")
-    return bool(ours.ulps <= bound)
+    return f"{row}  {', '.join(map(str, ours.at))}", bool(ours.ulps <= bound)

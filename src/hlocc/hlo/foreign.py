@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from hlocc.errors import Error, ParseError, UnsupportedError
+from hlocc.errors import Error, MissingExtraError, ParseError, UnsupportedError
 
 _MLIR_START = re.compile(r'(?:\s++|//[^\n]*+)*+(?:#\w++\s*+=|module\b|func\.func\b|"builtin\.module")')
 
@@ -65,8 +65,7 @@ def to_hlo_text(name: str, content: str | bytes, form: Format) -> str:
     try:
         return str(form.load(content).as_hlo_text(print_large_constants=True))
     except ImportError:
-        message = f"{name} is {form.name}, and reading that needs the jax extra"
-        raise UnsupportedError(message, hint='pip install ".[jax]"') from None
+        raise MissingExtraError(f"{name} is {form.name}, and reading that", "jax") from None
     except Error:
         raise
     except Exception as error:  # JAX has no one type for bad input

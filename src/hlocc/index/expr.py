@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _serials = itertools.count()
+_NO_VARIABLES: frozenset[Variable] = frozenset()
 
 
 class Atom:
@@ -36,7 +37,7 @@ class Atom:
 class Variable(Atom):
     """A loop counter, or any integer that is known only at run time."""
 
-    __slots__ = ("name",)
+    __slots__ = ("__weakref__", "name")
 
     def __init__(self, name: str, low: int, high: int) -> None:
         self.name = name
@@ -133,14 +134,18 @@ class Expr:
     def __init__(self, terms: Terms, offset: int) -> None:
         self.terms, self.offset = terms, offset
         low = high = offset
-        variables: frozenset[Variable] = frozenset()
+        variables, key, digest = _NO_VARIABLES, [], 0
         for atom, coefficient in terms:
-            low += coefficient * (atom.low if coefficient > 0 else atom.high)
-            high += coefficient * (atom.high if coefficient > 0 else atom.low)
-            variables |= atom.variables
+            if coefficient > 0:
+                low, high = low + coefficient * atom.low, high + coefficient * atom.high
+            else:
+                low, high = low + coefficient * atom.high, high + coefficient * atom.low
+            variables = variables | atom.variables if variables else atom.variables
+            key.append((atom.key, coefficient))
+            digest += atom._hash * coefficient
         self.low, self.high, self.variables = low, high, variables
-        self.key: tuple[Any, ...] = (offset, *[(atom.key, coefficient) for atom, coefficient in terms])
-        self._hash = hash(self.key)
+        self.key: tuple[Any, ...] = (offset, *key)
+        self._hash = digest + offset
 
     def __hash__(self) -> int:
         return self._hash
@@ -173,6 +178,9 @@ class Expr:
     def substitute(self, values: Mapping[Variable, Expr]) -> Expr:
         if self.variables.isdisjoint(values):
             return self
+        if len(self.terms) == 1:
+            ((atom, weight),) = self.terms
+            return atom.substitute(values) * weight + self.offset
         return weighted_sum([(atom.substitute(values), weight) for atom, weight in self.terms], self.offset)
 
     def __add__(self, other: Expr | int) -> Expr:
@@ -272,7 +280,8 @@ def weighted_sum(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
         for atom, coefficient in part.terms:
             weights[atom] = weights.get(atom, 0) + coefficient * factor
     terms = [term for term in weights.items() if term[1]]
-    terms.sort(key=lambda term: term[0].key)
+    if len(terms) > 1:
+        terms.sort(key=lambda term: term[0].key)
     return Expr(tuple(terms), offset)
 
 

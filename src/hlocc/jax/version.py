@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hlocc.errors import UnsupportedError
+from hlocc.errors import MissingExtraError, UnsupportedError
 
 _FIRST, _BEYOND = (0, 10, 2), (0, 11)
 
@@ -10,8 +10,8 @@ _FIRST, _BEYOND = (0, 10, 2), (0, 11)
 def check_version() -> None:
     try:
         import jax
-    except ModuleNotFoundError as error:
-        raise UnsupportedError(f"this needs JAX: {error}", hint="pip install 'hlocc[jax]'") from None
+    except ModuleNotFoundError:
+        raise MissingExtraError("compiling a JAX function", "jax") from None
     if not _FIRST <= jax.__version_info__ < _BEYOND:
         first, beyond = (".".join(map(str, version)) for version in (_FIRST, _BEYOND))
         raise UnsupportedError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from hlocc.errors import UnsupportedError
+from hlocc.errors import UnsupportedError, install_hint
 from hlocc.machine import Machine
 
 DEFAULT_SM = 70
@@ -40,7 +40,7 @@ def link_libdevice(text: str) -> str:
 
         bitcode = Path(find_bitcode_lib("device")).read_bytes()
     except (ImportError, RuntimeError):
-        raise UnsupportedError("cannot find libdevice", hint="install hlocc[cuda], or set CUDA_HOME") from None
+        raise UnsupportedError("cannot find libdevice", hint=f"set CUDA_HOME, or {install_hint('cuda')}") from None
     context = llvm.create_context()
     module, library = llvm.parse_assembly(text, context), llvm.parse_bitcode(bitcode, context)
     library.triple, library.data_layout = module.triple, module.data_layout

@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import json
 import os
-import tempfile
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from hlocc.files import PARTIAL_SUFFIX, whole_file
 from hlocc.hlo.dtypes import DTYPES
 from hlocc.hlo.shapes import Layout, Shape, tuple_shape
 from hlocc.machine import Machine
@@ -72,10 +72,8 @@ def write(key: str, content: bytes) -> None:
         return
     with suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A file that a crash leaves half written has the suffix too, and so is evicted in time.
-        with tempfile.NamedTemporaryFile(dir=folder(), suffix=_SUFFIX, delete=False) as file:
+        with whole_file(folder() / (key + _SUFFIX), mode=0o600) as file:
             file.writelines([_checksum(key, content), content])
-        os.replace(file.name, folder() / (key + _SUFFIX))
         # Looking at every entry takes as long as many small compiles, so small writes seldom do.
         if len(content) > MAX_BYTES // 2000 or zlib.crc32(key.encode()) % 512 == 0:
             evict()
@@ -83,7 +81,8 @@ def write(key: str, content: bytes) -> None:
 
 def evict() -> None:
     """Remove the entries used longest ago until the rest fit the limits."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder()) if entry.name.endswith(_SUFFIX)]
+    ours = _SUFFIX, PARTIAL_SUFFIX
+    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder()) if entry.name.endswith(ours)]
     entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
     total = 0
     for count, (status, path) in enumerate(entries, 1):

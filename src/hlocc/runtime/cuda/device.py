@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hlocc.errors import Error, OutOfMemoryError
+from hlocc.errors import Error, OutOfMemoryError, install_hint
 from hlocc.llvm.nvptx import DEFAULT_SM
 from hlocc.options import COMPUTE_CAPABILITIES
 
@@ -29,7 +29,7 @@ def current() -> Device:
 
         return Device(driver)
     except ImportError:
-        raise DeviceError("the cuda target needs cuda-bindings", hint="install hlocc[cuda]") from None
+        raise DeviceError("the cuda target needs the cuda extra", hint=install_hint("cuda")) from None
     except RuntimeError as error:
         raise DeviceError(f"cannot load NVIDIA's driver: {error}", hint="without a GPU, use the cpu target") from None
 

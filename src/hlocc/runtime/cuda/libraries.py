@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ctypes import c_double, c_float, c_int, c_longlong, c_size_t, c_void_p, pointer
 from typing import Any
 
+from hlocc.errors import install_hint
 from hlocc.gpu.launches import Convolution, Gemm
 from hlocc.llvm.template import structure
 from hlocc.runtime.cuda.device import Device, DeviceError
@@ -50,8 +51,8 @@ class _Library:
     def __init__(self, name: str, device: Device) -> None:
         try:
             self.name, self.functions, self.device = name, load_library(name), device
-        except (OSError, RuntimeError) as error:
-            raise DeviceError(f"cannot load {name}: {error}", hint="install hlocc[cuda]") from None
+        except (ImportError, OSError, RuntimeError) as error:
+            raise DeviceError(f"cannot load {name}: {error}", hint=install_hint("cuda")) from None
 
     def call(self, function: str, *arguments: object) -> None:
         if status := getattr(self.functions, self.name + function)(*arguments):
