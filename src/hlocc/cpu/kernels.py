@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from hlocc.cpu.microkernel import emit_contraction
 from hlocc.cpu.nest import emit_nest
 from hlocc.cpu.scan import emit_scan
 from hlocc.cpu.scatter import emit_scatter
@@ -34,7 +35,7 @@ MAX_LOCAL_BYTES = 512  # scratch this small goes on the stack, from where LLVM l
 
 SCHEDULES: dict[Kind, Callable[[Tile], None]] = {
     Kind.LOOP: emit_nest,
-    Kind.CONTRACTION: emit_nest,
+    Kind.CONTRACTION: emit_contraction,
     Kind.UPDATE: emit_nest,
     Kind.SCAN: emit_scan,
     Kind.SCATTER: emit_scatter,

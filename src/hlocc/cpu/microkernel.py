@@ -1,65 +1,161 @@
-"""Plans the loop nest of a large dot or convolution: a block of totals in registers, fed by vectors of one operand
-and scalars of the other."""
+"""Large dots and convolutions call a microkernel that takes its strides as arguments.
+
+A program needs only a few of those, however many shapes it has. Contractions that do not fit one, or are too small
+to repay a call, get the same loops from the general nest.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 
-from hlocc.cpu.space import Axis, Space
+from hlocc.cpu.blocking import plan_contraction
+from hlocc.cpu.nest import emit_nest
+from hlocc.cpu.space import Access, Axis, Space
 from hlocc.cpu.tile import Tile
-from hlocc.fusion.packing import panel_vectors, vector_factor
-from hlocc.fusion.placement import panel_width
+from hlocc.fusion.tiles import Point
+from hlocc.hlo.dtypes import F32, F64, S32
+from hlocc.hlo.patterns import REARRANGEMENTS
+from hlocc.index.expr import ZERO
+from hlocc.kernel.builder import Builder
+from hlocc.kernel.indices import whole_runs
+from hlocc.kernel.ir import I1, I64, Pointer, Type, Value
+from hlocc.kernel.shuffles import pair_products
 
-DEPTH = 384  # terms that one pass takes: a panel that deep about fills L1
-STREAMED_DEPTH = 32  # the same where a large operand is read once, as it lies: the prefetcher follows few streams
-
-
-def plan_microkernel(tile: Tile, space: Space) -> list[Axis] | None:
-    """The axes from the outermost loop inwards, or None if this tile is only one column wide."""
-    machine, root = tile.b.machine, tile.stage.roots[0]
-    width = tile.width
-    variable, factor = vector_factor(tile.stage)
-    vector = next((axis for axis in space.axes if axis.variable in space.coordinates[variable].variables), None)
-    if not vector:
-        return None
-    space.split_divided_axes(keep=vector)
-    space.merge_contiguous_axes(keep=vector)
-    loads = (access for access in space.accesses if not access.is_store)
-    columns = [access.position for access in loads if space.lane_stride(access, vector, width) != 0]
-    kept = [axis for axis in space.axes if not axis.is_reduced and axis is not vector]
-    batch = [axis for axis in kept if any(axis.variable in position.variables for position in columns)]
-    rows = [axis for axis in kept if axis not in batch]
-    reduced = [axis for axis in space.axes if axis.is_reduced]
-
-    registers = machine.vector_registers - (2 if machine.has_fma else 3)
-    panel = panel_width(factor.array.shape)
-    vectors = min(panel // width or panel_vectors(machine), math.ceil(vector.extent / width))
-    jammed = min(reversed(rows), key=lambda axis: _row_block(axis.extent, vectors, registers)[0], default=None)
-    height = _row_block(jammed.extent, vectors, registers)[1] if jammed else 1
-    if height * vectors < 10 and not panel:
-        options = range(vectors, max(vectors, min(8, (registers + 1) // (height + 1))) + 1)
-        vectors = max(options, key=lambda count: (vector.extent % (count * width) == 0, count))
-    vector.lanes = min(vectors * width, vector.extent)
-    if jammed:
-        jammed.jam = height
-        rows = [*(axis for axis in rows if axis is not jammed), jammed]
-    span = max((space.reach(position, reduced) for position in columns), default=0) * root.instruction.dtype.bytes
-    is_streamed = not panel and span > machine.l2_bytes and vector.extent > 2 * vector.lanes
-    depth = STREAMED_DEPTH if is_streamed else DEPTH
-    if space.terms > depth * 3 // 2:
-        passes = min(reduced[0].extent, math.ceil(space.terms / depth))
-        reduced[0].chunk = math.ceil(reduced[0].extent / passes)
-    return [*batch, vector, *rows, *reduced]
+MIN_CYCLES = 500  # for each call
+ROWS_PER_POINTER = 3  # x86 can address base, base + stride and base + 2 * stride
 
 
-def _row_block(extent: int, vectors: int, registers: int) -> tuple[float, int]:
-    """The cycles for each row, and how many rows to take at once."""
+def emit_contraction(tile: Tile) -> None:
+    space = Space(tile)
+    axes = plan_contraction(tile, space)
+    calls = axes and _Calls(tile, space, axes)
+    if calls and calls.is_possible():
+        calls.emit()
+    else:
+        emit_nest(tile)
 
-    def cycles(rows: int) -> float:
-        return max(rows * vectors, 9) + 0.6 if rows else 0  # it takes about nine sums in flight to fill the pipes
 
-    most = min((registers - vectors) // vectors, 12, extent)
-    heights = range(most, 0, -1)
-    return min(
-        (((extent // h) * cycles(h) + cycles(extent % h)) * (1.02 if extent % h else 1) / extent, h) for h in heights
+class _Calls:
+    def __init__(self, tile: Tile, space: Space, axes: Sequence[Axis]) -> None:
+        self.tile, self.b, self.indices, self.space = tile, tile.b, tile.indices, space
+        self.product = tile.stage.roots[0].instruction
+        self.reduced = [axis for axis in axes if axis.is_reduced]
+        self.kept = [axis for axis in axes if not axis.is_reduced]
+        self.vector, self.rows = max(self.kept, key=lambda axis: axis.lanes), self.kept[-1]
+        self.accesses = sorted(space.accesses, key=lambda access: (access.is_store, self._lane_stride(access) != 0))
+
+    def _lane_stride(self, access: Access) -> int | None:
+        return self.space.lane_stride(access, self.vector, self.vector.lanes)
+
+    def is_possible(self) -> bool:
+        """Scalars of one array in memory, times vectors of another, into vectors of the result."""
+        stepped = [self.rows, *self.reduced]
+        terms = (
+            self.space.terms // self.reduced[0].extent * (self.reduced[0].chunk or self.reduced[0].extent)
+            if self.reduced
+            else 0
+        )
+        return (
+            self.rows.jam > 1
+            and len(self.reduced) <= 2
+            and terms * self.rows.extent * self.vector.lanes >= 2 * MIN_CYCLES * self.tile.width
+            and self.product.dtype in (F32, F64, S32)
+            and all(member.opcode in REARRANGEMENTS for member in self.tile.stage.members)
+            and [self._lane_stride(access) for access in self.accesses] == [0, 1, 1]
+            and all(access.position.stride(axis.variable) is not None for access in self.accesses for axis in stepped)
+        )
+
+    def emit(self) -> None:
+        first, outside = self.reduced[0], self.kept.index(self.vector)
+        depth = first.chunk or first.extent
+        with ExitStack() as stack:
+            batch = self._open(stack, self.kept[:outside])
+            chunk = stack.enter_context(self.indices.loop("chunk", 0, math.ceil(first.extent / depth)))
+            trips = [
+                self.indices.value((first.extent - chunk * depth).clamp(0, depth)),
+                *(a.extent for a in self.reduced[1:]),
+            ]
+            adds = self.b.constant(I1, 1) if self.tile.resumes else self.b.compare("ne", self.indices.value(chunk), 0)
+            terms = {axis.variable: chunk * depth if axis is first else ZERO for axis in self.reduced}
+            for column, lanes in self.indices.blocks(self.vector.extent, self.vector.lanes):
+                with ExitStack() as inner:
+                    point = (
+                        batch | terms | self._open(inner, self.kept[outside + 1 : -1]) | {self.vector.variable: column}
+                    )
+                    for row, blocks, height in self._row_blocks():
+                        self._call(point | {self.rows.variable: ZERO + row}, (height, lanes), blocks, trips, adds)
+
+    def _open(self, stack: ExitStack, axes: Sequence[Axis]) -> Point:
+        return {axis.variable: stack.enter_context(self.indices.loop("i", 0, axis.extent)) for axis in axes}
+
+    def _row_blocks(self) -> Iterator[tuple[int, int, int]]:
+        """The first row, the number of blocks, and their height."""
+        blocks, rest = divmod(self.rows.extent, self.rows.jam)
+        yield 0, blocks, self.rows.jam
+        if rest:
+            yield self.rows.extent - rest, 1, rest
+
+    def _call(
+        self, point: Point, block: tuple[int, int], blocks: int, trips: Sequence[Value | int], adds: Value
+    ) -> None:
+        scalars, vectors, result = self.accesses
+        pointers = [self.indices.advance(a.view.pointer, a.position.substitute(point)) for a in self.accesses]
+        numbers = [blocks, *(access.position.stride(self.rows.variable) or 0 for access in (scalars, result))]
+        counts = [self.b.constant(I64, n) for n in numbers]
+        loops = [
+            (n, *(a.position.stride(axis.variable) or 0 for a in (scalars, vectors)))
+            for n, axis in zip(trips, self.reduced, strict=True)
+        ]
+        for loop in [(1, 0, 0), *loops][-2:]:
+            counts += self.b.unify(*loop)
+        variant = result.view.pointer.element, *block, "is_paired" in self.product.attributes
+        self.b.procedure(microkernel, variant, *(pointer.address for pointer in pointers), adds, *counts)
+
+
+def microkernel(b: Builder, variant: tuple[Type, int, int, bool], *arguments: Value) -> None:
+    """For each block of rows: a block of totals in registers, summed over two loops, then stored or added."""
+    element, height, lanes, is_paired = variant
+    scalars, vectors, result = (Pointer(address, element) for address in arguments[:3])
+    adds, blocks, scalar_row, result_row, outer, scalar_outer, vector_outer, inner, scalar_step, vector_step = (
+        arguments[3:]
     )
+    runs = whole_runs(lanes, b.machine.vector_bytes * 8 // element.bits)
+
+    def multiply_add(x: Value, y: Value, total: Value) -> Value:
+        return (
+            b.multiply_add(x, y, total)
+            if element.is_float
+            else total + (pair_products(b, x, y) if is_paired else x * y)
+        )
+
+    with b.loop("block", 0, blocks) as block:
+        totals = [[b.variable(b.constant(element.with_lanes(n), 0)) for _, n in runs] for _ in range(height)]
+        with b.loop("outer", 0, outer) as trip:
+            corner = b.advance(scalars, block * height * scalar_row + trip * scalar_outer)
+            starts = [b.advance(corner, scalar_row * row) for row in range(0, height, ROWS_PER_POINTER)]
+            cursors = [b.variable(start.address) for start in [b.advance(vectors, trip * vector_outer), *starts]]
+            with b.loop("term", 0, inner):
+                panel, *rows = (Pointer(cursor.get(), element) for cursor in cursors)
+                columns = [b.load(panel, start, n) for start, n in runs]
+                for row, row_totals in enumerate(totals):
+                    x = b.load(
+                        rows[row // ROWS_PER_POINTER],
+                        scalar_row * (row % ROWS_PER_POINTER) if row % ROWS_PER_POINTER else 0,
+                    )
+                    for total, y in zip(row_totals, columns, strict=True):
+                        total.set(multiply_add(x, y, total.get()))
+                for cursor, here in zip(cursors, [panel, *rows], strict=True):
+                    cursor.set(b.advance(here, vector_step if here is panel else scalar_step).address)
+
+        places = [
+            (total, b.advance(b.advance(result, (block * height + row) * result_row), start))
+            for row, row_totals in enumerate(totals)
+            for total, (start, _) in zip(row_totals, runs, strict=True)
+        ]
+        with b.when(adds):
+            for total, place in places:
+                total.set(b.load(place, lanes=total.type.lanes) + total.get())
+        for total, place in places:
+            b.store(place, 0, total.get())

@@ -19,7 +19,7 @@ from hlocc.kernel import shuffles
 from hlocc.kernel.access import Store
 from hlocc.kernel.builder import Variable
 from hlocc.kernel.generator import reducing_opcode
-from hlocc.kernel.indices import lane_of, vector_runs
+from hlocc.kernel.indices import lane_of, vector_runs, whole_runs
 from hlocc.kernel.ir import Value
 
 LONG_SUM = 64  # terms in one lane, beyond which a float sum is taken in blocks
@@ -102,11 +102,7 @@ class _Nest:
                 yield self._vectors(axis, first, length) if axis.lanes > 1 else [first + k for k in range(length)]
 
     def _vectors(self, axis: Axis, first: Expr, length: int) -> list[Expr]:
-        """Results may be computed twice within one trip, so there a ragged end steps back to fill its register."""
-        width = self.tile.width
-        runs = vector_runs(length, width)
-        if length > width > runs[-1][1] and runs[-1][1].bit_count() > 1 and not axis.is_reduced:
-            runs[-1] = length - width, width
+        runs = (vector_runs if axis.is_reduced else whole_runs)(length, self.tile.width)
         return [first + start + lane_of(lanes).expr for start, lanes in runs]
 
     def _overlapping_blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from hlocc.cpu.microkernel import plan_microkernel
+from hlocc.cpu.blocking import plan_contraction
 from hlocc.cpu.space import Access, Axis, Space
 from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost
@@ -24,7 +24,7 @@ HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the c
 def plan_nest(tile: Tile) -> tuple[Space, list[Axis]]:
     """The space, and its axes from the outermost loop inwards. Reduced axes come last."""
     space = Space(tile)
-    if tile.stage.kind is Kind.CONTRACTION and space.points > 64 and (axes := plan_microkernel(tile, space)):
+    if tile.stage.kind is Kind.CONTRACTION and space.points > 64 and (axes := plan_contraction(tile, space)):
         return space, axes
     space.split_divided_axes()
     if tile.is_plain:

@@ -11,6 +11,7 @@ from hlocc.cpu.tile import Tile
 from hlocc.fusion.tiles import Point, Span
 from hlocc.index.expr import Expr, Quotient, Remainder, Variable
 from hlocc.index.flat import rejoin
+from hlocc.kernel.access import View
 from hlocc.kernel.indices import lane_of
 
 
@@ -34,6 +35,7 @@ class Axis:
 
 
 class Access(NamedTuple):
+    view: View
     position: Expr
     is_store: bool
     is_total: bool  # happens once for each reduction, not once for each term
@@ -64,7 +66,7 @@ class Space:
         for array, at, is_store, is_total in rows:
             view = tile.views[array]
             address = view.position(tuple(i.unclamped().substitute(self.coordinates) for i in at))
-            self.accesses.append(Access(address, is_store, is_total))
+            self.accesses.append(Access(view, address, is_store, is_total))
         self.conditions = [condition.substitute(self.coordinates) for condition in self.conditions]
         self.counters = [counter.substitute(self.coordinates) for counter in stage.counters]
 

@@ -42,6 +42,12 @@ def own_axes(stage: Stage) -> list[Axis]:
 
 def least_tile(stage: Stage, position: int) -> int:
     """The shortest tile along one of a stage's loops that keeps the stage efficient."""
+    if position not in stage.least_tiles:
+        stage.least_tiles[position] = _least_tile(stage, position)
+    return stage.least_tiles[position]
+
+
+def _least_tile(stage: Stage, position: int) -> int:
     if stage.kind is Kind.CONTRACTION:
         return _least_contraction_tile(stage, position)
     if stage.kind is Kind.SORT and max((stage.dims[p] for p in stage.whole), default=1) <= MIN_RUN:
@@ -80,15 +86,14 @@ def least_tiles(axes: Sequence[Axis], work: dict[Stage, int]) -> list[int]:
 
 def tile_bytes(stages: Sequence[Stage], arrays: set[Instruction], axes: Sequence[Axis], tiles: Sequence[int]) -> int:
     """The memory that one tile of some outputs of `stages` takes."""
-    total = 0
+    shares = [(axis, tile / extent_of(axis)) for axis, tile in zip(axes, tiles, strict=True)]
+    total = 0.0
     for stage in stages:
-        cut = [(axis, tile) for axis, tile in zip(axes, tiles, strict=False) if axis[stage] not in stage.reduced]
-        share = math.prod(tile / extent_of(axis) for axis, tile in cut)
-        along_terms = math.prod(tile / extent_of(axis) for axis, tile in zip(axes, tiles, strict=False))
         for root in stage.roots:
-            size = sum(output.shape.bytes for output in root.outputs if output in arrays)
-            total += math.ceil(size * (along_terms if root.terms is None else share))
-    return total
+            if size := sum([output.shape.bytes for output in root.outputs if output in arrays]):
+                uncut = () if root.terms is None else stage.reduced
+                total += size * math.prod([share for axis, share in shares if axis[stage] not in uncut])
+    return math.ceil(total)
 
 
 def choose_grid(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from hlocc.fusion import indexing
@@ -56,15 +56,16 @@ class Stage:
     size: int = 0  # instructions to emit for one element
     level: int = 0  # a stage reads only from stages of a higher level
     merged_into: Stage | None = None
+    least_tiles: dict[int, int] = field(default_factory=dict)  # by loop, as far as grouping has asked
     # For `hlocc explain`: why a root is not computed where it is used, and why a stage is not in this one's kernel.
     why_stored: dict[Instruction, str] = field(default_factory=dict)
     why_apart: dict[Stage, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def variables(self) -> list[Variable]:
         return [loop_variable(position, n) for position, n in enumerate(self.dims)]
 
-    @property
+    @cached_property
     def points(self) -> int:
         return math.prod(self.dims)
 

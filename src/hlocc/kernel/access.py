@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from hlocc.fusion.placement import allocated_size, position_in
 from hlocc.hlo.shapes import Shape
 from hlocc.index.expr import ZERO, Clamp, Expr, Index, Lane, Variable, constant
 from hlocc.kernel import formats, shuffles
+from hlocc.kernel.builder import Builder
 from hlocc.kernel.indices import Indices
-from hlocc.kernel.ir import Pointer, Value
+from hlocc.kernel.ir import Pointer, Type, Value
 
 MAX_SHUFFLED_STRIDE = 4  # up to here, loading all that lies between the lanes beats loading them one by one
 
@@ -45,6 +47,14 @@ def lane_offsets(position: Expr, lane: Lane) -> tuple[Expr, list[int] | None]:
             return first, None
         offsets.append(offset.offset)
     return first, offsets
+
+
+def transpose_square(b: Builder, variant: tuple[Type, int], *arguments: Value) -> None:
+    """Takes the source, the target, and the distance between the rows of each."""
+    (element, side), (source_row, target_row) = variant, arguments[2:]
+    source, target = (Pointer(address, element) for address in arguments[:2])
+    for k, column in enumerate(shuffles.transpose(b, [b.load(source, source_row * k, side) for k in range(side)])):
+        b.store(target, target_row * k, column)
 
 
 class Memory:
@@ -102,7 +112,8 @@ class Memory:
         if not across or first.stride(across) != 1:
             return None
         side = min(b.machine.vector_bytes * 8 // view.pointer.element.bits, lanes, across.high + 1)
-        if side & side - 1 or lanes % side or (across.high + 1) % side:
+        is_even = all(offset == k * offsets[1] for k, offset in enumerate(offsets))
+        if not is_even or side & side - 1 or lanes % side or (across.high + 1) % side:
             return None
         corner = first.substitute({across: ZERO})
         key = view, corner + across.expr * lanes
@@ -111,12 +122,11 @@ class Memory:
                 self.indices.advance(view.pointer, corner),
                 b.local(view.pointer.element, lanes * (across.high + 1)),
             )
-            with b.beside(b.load(source, lanes=side)):
-                for top in range(0, lanes, side):
-                    for left in range(0, across.high + 1, side):
-                        rows = [b.load(source, offset + left, side) for offset in offsets[top : top + side]]
-                        for k, column in enumerate(shuffles.transpose(b, rows)):
-                            b.store(tile, (left + k) * lanes + top, column)
+            with b.beside(source.address, view.pointer.settled or source.address):
+                strides = b.unify(offsets[1], lanes)
+                for top, left in itertools.product(range(0, lanes, side), range(0, across.high + 1, side)):
+                    places = b.advance(source, offsets[top] + left), b.advance(tile, left * lanes + top)
+                    b.procedure(transpose_square, (tile.element, side), *(x.address for x in places), *strides)
             self._tiles[key] = tile
         return b.load(self.indices.advance(self._tiles[key], across.expr * lanes), lanes=lanes)
 

@@ -322,15 +322,25 @@ class Builder:
 
     def subroutine(self, body: Callable[..., Value], *arguments: Value) -> Value:
         """`body(builder, *arguments)` as a call of a pure function, which is built once for these types."""
-        types = [argument.type for argument in arguments]
-        key = (body, self.machine, *types)
-        if key not in _subroutines:
-            inner = Builder(".".join([body.__name__, *map(str, types)]), self.machine)
-            inner.finish(body(inner, *(inner.parameter("x", type) for type in types)))
-            _subroutines.setdefault(key, inner.function)  # another thread may have been quicker
-        callee = _subroutines[key]
-        self.function.callees[callee] = None
+        callee = self._built_once(body, (), arguments)
         return self.pure("call", callee.returns, arguments, callee)
+
+    def procedure(self, body: Callable[..., None], variant: tuple[Hashable, ...], *arguments: Value) -> None:
+        """`body(builder, variant, *arguments)` as a call of a function that may read and write memory."""
+        self.call(self._built_once(body, variant, arguments), *arguments)
+
+    def _built_once(
+        self, body: Callable[..., Any], variant: tuple[Hashable, ...], arguments: Sequence[Value]
+    ) -> Function:
+        types = [argument.type for argument in arguments]
+        key = (body, variant, self.machine, *types)
+        if key not in _subroutines:
+            inner = Builder(".".join([body.__name__, *map(str, variant or types)]), self.machine)
+            parameters = [inner.parameter("x", type) for type in types]
+            inner.finish(body(inner, variant, *parameters) if variant else body(inner, *parameters))
+            _subroutines.setdefault(key, inner.function)  # another thread may have been quicker
+        self.function.callees[_subroutines[key]] = None
+        return _subroutines[key]
 
     def finish(self, result: Value | None) -> None:
         """Return from the function."""

@@ -56,7 +56,7 @@ def _compute(b: Builder, opcode: str, dtype: DType, *operands: Value) -> Value:
         return formats.wrap(b, dtype, result)
     if not formats.is_narrow_float(dtype):
         return result
-    if dtype is dtypes.BF16 and opcode in ("add", "subtract", "multiply", "divide"):
+    if dtype is dtypes.BF16 and opcode in ("add", "subtract", "multiply", "divide") and not b.machine.is_gpu:
         # A NaN from these is an operand's or, on x86 and Arm, a default one with no low bits. So it needs no care.
         return floats.from_bits(b, conversions.drop_low_bits(floats.to_bits(b, result), 16))
     if opcode in ("maximum", "minimum", "clamp", "negate", "abs") and formats.float_format(dtype).has_negative_zero:

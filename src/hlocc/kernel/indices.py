@@ -28,6 +28,14 @@ def vector_runs(lanes: int, width: int) -> list[tuple[int, int]]:
     return runs
 
 
+def whole_runs(lanes: int, width: int) -> list[tuple[int, int]]:
+    """The same where lanes may be computed twice: a ragged end steps back to fill its register."""
+    runs = vector_runs(lanes, width)
+    if lanes > width > runs[-1][1] and runs[-1][1].bit_count() > 1:
+        runs[-1] = lanes - width, width
+    return runs
+
+
 def _narrowest(low: int, high: int) -> Type:
     return I32 if low >= -(1 << 31) and high < 1 << 31 else I64
 

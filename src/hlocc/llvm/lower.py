@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cache
 
 from hlocc.kernel.ir import KERNEL_ALIGNMENT, VOID, Block, Function, If, Loop, Type, Value, While
@@ -38,15 +38,18 @@ def _number_text(type: Type, number: float) -> str:
     return f"0x{struct.pack('>d', rounded).hex().upper()}"
 
 
-def lower(functions: Iterable[Function], machine: Machine, options: Options | None = None) -> str:
-    """A module that exports `functions`, and holds its own copy of whatever they call."""
+def lower(
+    functions: Iterable[Function], machine: Machine, options: Options | None = None, linked: Container[Function] = ()
+) -> str:
+    """A module that exports `functions`, and holds its own copy of whatever they call that is not to be `linked`."""
     unit = _Unit(options or Options())
     pending = [(function, "") for function in functions]
     defined = {function for function, _ in pending}
     for function, linkage in pending:
         unit.lines += _FunctionWriter(unit, function).write(linkage)
-        pending += [(callee, "internal ") for callee in function.callees if callee not in defined]
-        defined.update(function.callees)
+        copied = [callee for callee in function.callees if callee not in defined and callee not in linked]
+        pending += [(callee, "internal ") for callee in copied]
+        defined.update(copied)
     names = {function.name for function in defined}
     width = 8 * machine.vector_bytes
     widths = "" if machine.is_gpu else f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" '
