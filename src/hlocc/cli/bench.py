@@ -109,6 +109,10 @@ def _time_hlocc(module: Module, arguments: list[Value], seconds: float, flags: d
     text = hlo.to_text(module)
     executable, compile_seconds = _timed(lambda: compiler.compile(text, **flags))
     call = functools.partial(executable, *arguments)
+    if flags["target"] == "cuda":
+        from hlocc.runtime.cuda.arrays import finished, to_device
+
+        call = functools.partial(finished, executable, *map(to_device, arguments))
     result = call()
     arena, scratch = executable.temporary_bytes
     memory = f"{arena:,} B, and {scratch:,} B for each thread"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from hlocc.fusion.plan import fuse
 from hlocc.gpu.launches import Copy
 from hlocc.gpu.program import Kernels, adapt
 from hlocc.gpu.tiling import BlockGrouping
-from hlocc.gpu.work import Scheduler, Task, Work
+from hlocc.gpu.work import Scheduler, Work
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Computation, Instruction, Module
 from hlocc.kernel.ir import Function
@@ -30,17 +30,15 @@ _WITHOUT_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitca
 
 def kernels_as_written(module: Module, machine: Machine) -> list[Function]:
     """One kernel for each fusion, named after it, and kernels for each other instruction. Equal ones are made once."""
-    kernels, seen = Kernels(machine), set[Hashable]()
+    kernels = Kernels(machine)
     for instruction in _launched(module.entry):
         works, name = _works(instruction, machine), re.sub(r"\W|^(?=\d)", "_", instruction.name, flags=re.ASCII)
-        tasks = [work for work in works if isinstance(work, Task)]
         while works and isinstance(works[0], Copy):  # of an operand that is updated in place; the driver does those
             del works[0]
-        if instruction.opcode != "fusion" or len(works) == 1 or not tasks:
-            kernels.steps(works, name)
-        elif (key := tuple((task.key, task.slots) for task in tasks)) not in seen:
-            seen.add(key)
+        if instruction.opcode == "fusion" and len(works) > 1:
             kernels.persistent(works, (), name)
+        else:
+            kernels.steps(works, name)
     return list(kernels.functions.values())
 
 

@@ -129,6 +129,10 @@ class Block:
                 stack.enter_context(self.b.when(reduce(Value.__and__, tests)))
             yield
 
+    def within(self, at: Expr, extent: int) -> Expr:
+        """`at`, for use where `only` has checked it. Generators must not be shown the range of the idle threads."""
+        return at if at.high < extent else self.indices.symbol("at", self.indices.value(at), 0, extent - 1)
+
     @contextmanager
     def steps(self, dims: Sequence[int], team: Team) -> Iterator[tuple[Index, list[Limit]]]:
         """Deal out `dims` to a team, neighbours to neighbours. Every member takes every step, with work or without."""
@@ -141,7 +145,7 @@ class Block:
             outer = [stack.enter_context(self.indices.loop("outer", 0, n)) for n in dims[:inner]]
             step = stack.enter_context(self.indices.loop("step", 0, ceil_div(size, team.size)))
             position = step * team.size + team.member
-            yield (*outer, *flat.unflatten(position, dims[inner:])), [(position, size)]
+            yield (*outer, *flat.unflatten(self.within(position, size), dims[inner:])), [(position, size)]
 
     @contextmanager
     def tile_steps(
@@ -153,9 +157,9 @@ class Block:
         with self.steps(dims, team) as (index, limits):
             point = {}
             for (position, span), i, width in zip(spans.items(), index, widths, strict=True):
-                at, extent = span.start + i * width, stage.dims[position]
-                limits += [(at, extent)] if extent % span.size else []
-                point[stage.variables[position]] = at + lane_of(width).expr
+                at, extent = span.start // width + i, stage.dims[position] // width
+                limits.append((at, extent))
+                point[stage.variables[position]] = self.within(at, extent) * width + lane_of(width).expr
             yield point, limits
 
     @contextmanager

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hlocc.gpu.block import MAX_BLOCKS, Block, Phase, barrier, register, shared_memory
 from hlocc.gpu.launches import THREADS, Copy, Slot
-from hlocc.gpu.work import Choose, Repeat, Task, Work, copy_task, flattened
+from hlocc.gpu.work import Choose, Repeat, Task, Work, copy_task, flattened, slots_of
 from hlocc.kernel import formats
 from hlocc.kernel.access import View
 from hlocc.kernel.builder import Builder
@@ -92,16 +92,6 @@ class _Traffic(NamedTuple):
         return any(x.overlaps(y) for written, touched in pairs for x in written for y in touched)
 
 
-def _selectors(works: Iterable[Work]) -> list[Slot]:
-    found = []
-    for work in works:
-        if isinstance(work, Repeat):
-            found += [work.verdict, *_selectors([*work.test, *work.body])]
-        elif isinstance(work, Choose):
-            found += [work.selector, *_selectors(each for arm in work.arms for each in arm)]
-    return found
-
-
 class PersistentKernel(_Writer):
     """Runs phases one after another. Between two that conflict, all blocks wait for each other.
 
@@ -111,7 +101,7 @@ class PersistentKernel(_Writer):
 
     def __init__(self, name: str, machine: Machine, works: Sequence[Work], outputs: Sequence[Slot]) -> None:
         tasks = [part for part in flattened(works) if isinstance(part, Task)]
-        self.slots = tuple(dict.fromkeys([*(slot for task in tasks for slot in task.slots), *_selectors(works)]))
+        self.slots = slots_of(works)
         super().__init__(name, machine, tasks, self.slots)
         widest = max((task.phase.blocks for task in tasks), default=1)
         self.blocks = min(widest, MAX_BLOCKS) if widest > FEW_BLOCKS else 1
@@ -201,9 +191,8 @@ class PersistentKernel(_Writer):
         return choice
 
     def _traffic(self, works: Sequence[Work]) -> _Traffic:
-        tasks = [part for part in flattened(works) if isinstance(part, Task)]
-        touched = frozenset([*(slot for task in tasks for slot in task.slots), *_selectors(works)])
-        written = frozenset(slot for task in tasks for slot in task.writes)
+        touched = frozenset(slots_of(works))
+        written = frozenset(slot for task in flattened(works) if isinstance(task, Task) for slot in task.writes)
         return _Traffic(touched.difference(self._private), written.difference(self._private))
 
     def _order(self, traffic: _Traffic) -> None:

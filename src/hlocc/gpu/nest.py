@@ -51,6 +51,7 @@ def emit_nest(block: Block, stage: Stage, spans: Sequence[Span], resumes: Value 
     fastest = coalescing.fastest_loop(stage)
     ordered = dict(sorted(enumerate(spans), key=lambda pair: pair[0] == fastest))
     lanes = coalescing.lanes_along(stage, fastest) if math.prod(span.size for span in spans) >= 2 * THREADS else 1
+    lanes = math.gcd(lanes, 1 if fastest is None else spans[fastest].size)
     if stage.reduced:
         _Reduction(block, stage, ordered, lanes, fastest in stage.reduced).emit(resumes)
     else:

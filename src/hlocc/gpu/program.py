@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 from hlocc.gpu import contractions, scan, scatter
 from hlocc.gpu.block import MAX_BLOCKS
 from hlocc.gpu.kernels import PersistentKernel, lone_kernel, setter_kernel
-from hlocc.gpu.launches import Branch, Launch, Loop, Slot, Step
-from hlocc.gpu.work import Choose, Repeat, Task, Work, suits_one_kernel
+from hlocc.gpu.launches import Branch, Copy, Launch, Loop, Slot, Step
+from hlocc.gpu.work import MAX_PERSISTENT_PHASES, Choose, Repeat, Task, Work, slots_of, suits_one_kernel
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.patterns import scan_of
 from hlocc.kernel.ir import Function
@@ -37,10 +38,19 @@ class Kernels:
     def __init__(self, machine: Machine, may_persist: bool = True) -> None:
         self._machine, self._may_persist = machine, may_persist
         self._names: dict[Hashable, str] = {}
+        self._persistent: dict[Hashable, Launch] = {}
         self.functions: dict[str, Function] = {}
 
     def steps(self, works: Sequence[Work], name: str = "kernel") -> list[Step]:
-        return [self._step(work, name) for work in works]
+        """Neighbours that each take one block share a launch."""
+        steps: list[Step] = []
+        for is_tiny, group in itertools.groupby(works, lambda work: isinstance(work, Task) and work.phase.blocks == 1):
+            run = list(group)
+            if is_tiny and self._may_persist and 1 < len(run) <= MAX_PERSISTENT_PHASES:
+                steps.append(self.persistent(run, (), name))
+            else:
+                steps += [self._step(work, name) for work in run]
+        return steps
 
     def _step(self, work: Work, name: str) -> Step:
         if isinstance(work, Task):
@@ -57,9 +67,14 @@ class Kernels:
         return work
 
     def persistent(self, works: Sequence[Work], outputs: Sequence[Slot], name: str) -> Launch:
-        kernel = PersistentKernel(name := self._unused(name), self._machine, works, outputs)
-        self.functions[name] = kernel.b.function
-        return Launch(name, kernel.blocks, kernel.slots, (), kernel.is_cooperative)
+        slots = slots_of(works)
+        overlaps = tuple(x.overlaps(y) for x, y in itertools.combinations(slots, 2))
+        key = _form(works, slots), overlaps, tuple((slot.bytes, slot in outputs) for slot in slots)
+        if key not in self._persistent:
+            kernel = PersistentKernel(name := self._unused(name), self._machine, works, outputs)
+            self.functions[name] = kernel.b.function
+            self._persistent[key] = Launch(name, kernel.blocks, (), (), kernel.is_cooperative)
+        return self._persistent[key]._replace(slots=slots)
 
     def _setter(self, selector: Slot, arms: int) -> Launch:
         key = selector.bytes, arms
@@ -76,3 +91,17 @@ class Kernels:
         while name in self.functions:
             name += f"_{len(self.functions)}"
         return name
+
+
+def _form(works: Sequence[Work], slots: Sequence[Slot]) -> Hashable:
+    """Equal for works that differ only in where their buffers are."""
+    rows: list[Hashable] = []
+    for work in works:
+        if isinstance(work, Repeat):
+            rows.append((_form(work.test, slots), slots.index(work.verdict), _form(work.body, slots)))
+        elif isinstance(work, Choose):
+            rows.append((slots.index(work.selector), *(_form(arm, slots) for arm in work.arms)))
+        else:
+            code = (work.key, work.phase.numbers) if isinstance(work, Task) else None
+            rows.append((code, *map(slots.index, work if isinstance(work, Copy) else work.slots)))
+    return tuple(rows)

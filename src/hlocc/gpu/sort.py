@@ -67,7 +67,7 @@ class _Sort:
         with self._tile_slots(block) as slot:
             position = slot % self.row_slots
             place = b.resize(block.indices.value(position), formats.register_type(self.types[0]), signed=False)
-            keys = [generator.element(key, self._index(slot, position)) for key in self.keys]
+            keys = [generator.element(key, self._index(block, slot, position)) for key in self.keys]
             for view, value in zip(tile, [place, *keys], strict=True):
                 block.memory.store(view, (slot,), value)
         barrier(b)
@@ -109,10 +109,10 @@ class _Sort:
             with block.only([*limits, *self._limits(slot)]):
                 yield slot
 
-    def _index(self, slot: Expr, position: Expr) -> Index:
-        d = self.dimension
-        row = flat.unflatten(slot // self.row_slots, self.dims[:d] + self.dims[d + 1 :])
-        return (*row[:d], position, *row[d:])
+    def _index(self, block: Block, slot: Expr, position: Expr) -> Index:
+        d, number = self.dimension, block.within(slot // self.row_slots, self.slots // self.row_slots)
+        row = flat.unflatten(number, self.dims[:d] + self.dims[d + 1 :])
+        return (*row[:d], block.within(position, self.length), *row[d:])
 
     def _copy(self, block: Block, sources: Sequence[View], targets: Sequence[View]) -> None:
         with self._tile_slots(block) as slot:
@@ -123,11 +123,11 @@ class _Sort:
         generator = block.generator(self.stage)
         with self._tile_slots(block) as slot:
             place = block.b.resize(block.memory.load(positions, (slot,)), block.b.index_type, signed=False)
-            source = self._index(slot, block.indices.symbol("source", place, 0, self.length - 1))
+            source = self._index(block, slot, block.indices.symbol("source", place, 0, self.length - 1))
             for operand, output in zip(self.sort.operands, self.stage.outputs, strict=True):
                 if view := block.views.get(output):
                     value = generator.element(operand, source)
-                    block.memory.store(view, self._index(slot, slot % self.row_slots), value)
+                    block.memory.store(view, self._index(block, slot, slot % self.row_slots), value)
 
     def _merge(self, block: Block, tile: Sequence[View], level: Value, starts_mirrored: bool) -> None:
         """Exchange at distances from 2 ** level down to 1."""

@@ -84,7 +84,8 @@ def reduction_grid(stage: Stage) -> list[GridAxis]:
     if stage.whole:
         target = terms * min(max(results // PROCESSORS, WARP), THREADS)
     elif fastest not in stage.reduced or terms <= SHORT_ROW:  # a thread for each result, if there are enough
-        target = max(target, terms * min(THREADS * coalescing.lanes_along(stage, fastest), results // ENOUGH_BLOCKS))
+        blocks = ENOUGH_BLOCKS if terms <= THREADS else RESIDENT_BLOCKS
+        target = max(target, terms * min(THREADS * coalescing.lanes_along(stage, fastest), results // blocks))
     return _cut([stage], grid.own_axes(stage), target)
 
 
@@ -95,10 +96,12 @@ def _fair_share(stages: Sequence[Stage]) -> int:
 def _cut(stages: Sequence[Stage], axes: Sequence[Axis], target: int) -> list[GridAxis]:
     """Tiles of about `target` points. Sums are split only if need be, as that takes a second pass."""
     tiles: list[GridAxis] = []
+    largest = max(stage.points for stage in stages)
+    large = [stage for stage in stages if 8 * stage.points > largest]
 
     def cut(axis: Axis, wanted: int) -> None:
-        extent, least = grid.extent_of(axis), max(_least_tile(stage, position) for stage, position in axis.items())
         if (points := _tile_points(stages, tiles)) > wanted:
+            extent, least = grid.extent_of(axis), max(_least_tile(stage, axis[stage]) for stage in large)
             tile = max(power_below(extent * wanted // points), least)
             tiles.extend([GridAxis(axis, extent, tile)] if tile < extent else [])
 

@@ -88,10 +88,22 @@ def flattened(works: Sequence[Work]) -> Iterator[Task | LibraryCall]:
             yield copy_task(work) if isinstance(work, Copy) else work
 
 
+def slots_of(works: Sequence[Work]) -> tuple[Slot, ...]:
+    found: list[Slot] = []
+    for work in works:
+        if isinstance(work, Repeat):
+            found += [work.verdict, *slots_of([*work.test, *work.body])]
+        elif isinstance(work, Choose):
+            found += [work.selector, *slots_of([each for arm in work.arms for each in arm])]
+        else:
+            found += work if isinstance(work, Copy) else work.slots
+    return tuple(dict.fromkeys(found))
+
+
 def suits_one_kernel(work: Repeat | Choose) -> bool:
     """Whether its phases are so brief that launching them would take longer than running them."""
     parts = list(flattened([work]))
-    are_brief = all(isinstance(part, Task) and part.phase.blocks <= RESIDENT_BLOCKS for part in parts)
+    are_brief = all(isinstance(part, Task) and part.phase.blocks <= 2 * RESIDENT_BLOCKS for part in parts)
     return are_brief and len(parts) <= MAX_PERSISTENT_PHASES
 
 

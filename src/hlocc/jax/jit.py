@@ -84,6 +84,10 @@ class _Routes:
         )
         functools.update_wrapper(self.function, fn, updated=())
         self.function._fun, self.function._jit_info = staged, info  # for `lower`, `trace` and `eval_shape`
+        if options.target == "cuda":
+            from hlocc.jax.gpu import on_gpu
+
+            self.function = functools.wraps(fn, updated=())(on_gpu(self._plain, self._split, options))
 
     def _dispatch(self, /, *args: Any, **kwargs: Any) -> Any:
         """JAX's dispatcher calls this until it is told how to do without, which the second item says."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hlocc.hlo.attributes import Array
-from hlocc.hlo.dtypes import TOKEN
+from hlocc.hlo.dtypes import FROM_NUMPY, TOKEN
 from hlocc.hlo.shapes import Shape
 from hlocc.kernel.ir import KERNEL_ALIGNMENT
 from hlocc.runtime import arrays
+from hlocc.runtime.cuda import device as devices
 from hlocc.runtime.cuda import dlpack
 from hlocc.runtime.cuda.device import Allocation, Device
 
@@ -125,3 +126,19 @@ class DeviceArray:
 
 def size_of(shape: Shape) -> int:
     return 0 if shape.dtype is TOKEN else shape.bytes
+
+
+def to_device(value: Any) -> Any:
+    """A copy on the GPU of a NumPy array, or of each in a tuple."""
+    if isinstance(value, tuple):
+        return tuple(map(to_device, value))
+    with (device := devices.current()).entered():
+        return DeviceArray.upload(device, np.asarray(value), Shape(FROM_NUMPY[value.dtype], value.shape))
+
+
+def finished(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a program, and wait for the GPU."""
+    result = function(*arguments)
+    with (device := devices.current()).entered():
+        device.wait()
+    return result
