@@ -197,7 +197,8 @@ class Options:
         values = given._implied() | values
         if values.get("opt_level") == "short":
             del values["opt_level"]
-        return cls(**values | {"cache": given.cache and not given.needs_whole_module})
+        values["cache"] = given.cache and not given.needs_whole_module
+        return cls(**values)
 
     @property
     def needs_whole_module(self) -> bool:
@@ -268,4 +269,5 @@ def _settings(text: str) -> Iterator[Mapping[str, object]]:
         if name in xla_flags.MEANINGS:
             yield xla_flags.MEANINGS[name](value if equals else "true")
         else:
-            yield {name: True if not equals and DEFINITIONS.get(name, {}).get("kind") is SWITCH else value}
+            is_switch = name in DEFINITIONS and DEFINITIONS[name]["kind"] is SWITCH
+            yield {name: True if is_switch and not equals else value}

@@ -1,16 +1,22 @@
 """The rules that need a generated program or a call. The others are in tests/filecheck/alias."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
 
 import hlocc
+from hlocc import hlo
+from hlocc.checking.graphs import random_case
+from hlocc.compiler import Compilation
+from hlocc.fusion.kernel import Kernel
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.ir import F32, POINTER, Aliasing, Pointer
 from hlocc.llvm import pipeline
 from hlocc.llvm.lower import lower
 from hlocc.llvm.target import machine_for
+from hlocc.memory.assignment import Home
 from hlocc.options import Options
 
 MACHINE = machine_for(Options())
@@ -42,6 +48,22 @@ def test_each_inlined_call_of_a_kernel_has_scopes_of_its_own():
     options = Options(opt_level=0)
     text = pipeline.optimized_text(lower([b.function], MACHINE), MACHINE, options)
     assert len(set(re.findall(r"!alias.scope (!\d+)", text))) == 4
+
+
+@pytest.mark.parametrize("schedule", ["tuned", "plain"])
+def test_different_buffers_of_a_kernel_never_share_bytes(schedule):
+    """Each gets a scope, and is in the others' lists, however the arena is reused."""
+    pairs = 0
+    for seed in range(100):
+        buffers = Compilation(hlo.read(random_case(seed).text), Options(schedule=schedule)).buffers
+        for plan, frame in buffers.frames.items():
+            for kernel in (step for step in plan.steps if isinstance(step, Kernel)):
+                used = {frame.buffers[array].final() for array in [*kernel.inputs, *kernel.outputs]}
+                spans = sorted((each.place, each.place + each.bytes) for each in used if each.home is Home.ARENA)
+                for (_, end), (start, _) in itertools.pairwise(spans):
+                    assert end <= start
+                    pairs += 1
+    assert pairs
 
 
 @pytest.mark.parametrize("options", [{}, {"schedule": "plain", "opt_level": 3}])

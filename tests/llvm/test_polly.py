@@ -79,6 +79,7 @@ def test_the_report_says_why_nests_were_left(opt, capsys):
         ({"llvm_flags": ["-polly", "-polly-default-tile-size=x"]}, "bad value for the flag -polly-default-tile-size"),
         ({"llvm_flags": ["-polly"], "opt_level": 0}, "use opt_level 1, 2 or 3"),
         ({"llvm_flags": ["-passes=nonesuch"]}, "unknown pass name 'nonesuch'"),
+        ({"llvm_flags": ["-passes-ep-peephole=nonesuch"]}, "unknown function pass 'nonesuch'"),
         ({"llvm_flags": ["-load-pass-plugin=/nonesuch.so"]}, "nonesuch.so"),
     ],
 )

@@ -11,6 +11,7 @@ from hlocc.options import RETIRED_LLVM_FLAGS, Options, flag_name, near_misses
 
 _PLUGIN_FLAGS = ("load-pass-plugin", "load")
 _PIPELINE_FLAGS = ("passes", "p")
+_OPT_FAMILIES = ("polly", "passes-ep-")
 
 
 class Flags(NamedTuple):
@@ -25,8 +26,9 @@ def check(options: Options) -> Flags:
             print(f"hlocc: notice: LLVM has retired the flag -{flag_name(flag)}; it has no effect", file=sys.stderr)
         else:
             flags.append(flag)
+    flags.sort(key=lambda flag: flag_name(flag) not in _PLUGIN_FLAGS)  # a plug-in's own flags exist once it is loaded
     names = list(map(flag_name, flags))
-    needs_opt = any(name.startswith("polly") or name in (*_PLUGIN_FLAGS, *_PIPELINE_FLAGS) for name in names)
+    needs_opt = any(name.startswith(_OPT_FAMILIES) or name in (*_PLUGIN_FLAGS, *_PIPELINE_FLAGS) for name in names)
 
     known = built_in = tools.llvmlite_flags() if flags else frozenset()
     if needs_opt:

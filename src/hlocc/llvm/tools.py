@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 def run_llvmlite(request: Request, text: str) -> Outcome:
     with _files(text) as (source, output, times):
-        command = [*_PYTHON, "-m", "hlocc.llvm.child", json.dumps(request), source, output, times]
+        command = [*_PYTHON, "-m", "hlocc.llvm.child", json.dumps(request), *map(str, (source, output, times))]
         return _run(command, output, times, {"PYTHONPATH": os.pathsep.join(sys.path)})
 
 
@@ -79,16 +79,21 @@ def _listed_flags(*command: str) -> frozenset[str]:
 @contextmanager
 def _files(text: str) -> Iterator[tuple[Path, Path, Path]]:
     """The input, the output and the times. They are files since LLVM's flags may print to either stream."""
-    with tempfile.TemporaryDirectory(prefix="hlocc-") as folder:
-        Path(folder, "input.ll").write_text(text)
-        yield Path(folder, "input.ll"), Path(folder, "output"), Path(folder, "times.txt")
+    try:
+        with tempfile.TemporaryDirectory(prefix="hlocc-") as folder:
+            Path(folder, "input.ll").write_text(text)
+            yield Path(folder, "input.ll"), Path(folder, "output"), Path(folder, "times.txt")
+    except OSError as error:
+        raise Error(f"cannot write LLVM's temporary files: {error.strerror}", hint="set TMPDIR") from None
 
 
 def _run(command: Sequence[str | Path], output: Path, times: Path, environment: dict[str, str]) -> Outcome:
     child = _spawn(command, environment)
-    # Outside its own tools, LLVM complains of a bad value and carries on.
+    # LLVM complains of some bad values and carries on.
     if complaint := re.search(r"^\S+: for the --?(\S+) option: (.*)", child.stdout, re.MULTILINE):
         raise OptionError(f"bad value for the flag -{complaint[1]}: {complaint[2]}")
+    if complaint := re.search(r"Could not parse (.*)\.\.\. I'm going to ignore it", child.stdout):
+        raise OptionError(f"bad value for the flag {complaint[1]}")
     if child.returncode or not output.exists():
         raise _failure(command, child)
     sys.stderr.write(child.stdout)

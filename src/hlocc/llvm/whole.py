@@ -71,11 +71,10 @@ class OpenModule(WholeModule):
             outcome = tools.run_opt(self._flags.opt, str(module), self.machine, self.options)
         else:
             outcome = self._run("optimized", str(module))
-        self._write("llvm-passes.txt", outcome.times)
+        self._show_times("llvm-passes.txt", outcome.times)
         module = self._parse(outcome.product.decode(), "LLVM's passes left")
         if self.options.uses_polly:
-            nests = {function.name: function.subject for function in self.functions if function.subject}
-            sys.stderr.write(polly.report(module, outcome.remarks, nests))
+            sys.stderr.write(polly.report(module, outcome.remarks, self.functions))
             polly.load_runtime(module)
 
         text = str(self._hook(self.options.post_optimization_hook, "post_optimization_hook", module))
@@ -89,15 +88,21 @@ class OpenModule(WholeModule):
     @cached_property
     def object_code(self) -> bytes:
         code, times, _ = self._run("assembly" if self.machine.is_gpu else "object", self.optimized_text)
+        self._show_times("llvm-codegen-passes.txt", times)
         if self.options.dump_to:
             self._write("obj-file.o", code)
             self._write("obj-file.s", self.assembly)
-            self._write("llvm-codegen-passes.txt", times)
         return code
 
     def object_code_with(self, link: Callable[[str], str]) -> bytes:
         self.optimized_text = link(self.optimized_text)
         return self.object_code
+
+    def _show_times(self, what: str, times: str) -> None:
+        """Passes are always timed, into a file, which would leave LLVM's own flag with nothing to print."""
+        self._write(what, times)
+        if "-time-passes" in self.options.llvm_flags:
+            sys.stderr.write(times)
 
     def _run(self, product: str, text: str) -> tools.Outcome:
         target = self.machine.triple, self.machine.cpu, self.machine.features
