@@ -58,9 +58,7 @@ def is_measured(opcode: str, dtype: DType) -> bool:
 
 
 def bound(opcode: str, dtype: DType) -> float:
-    if not dtype.is_complex:
-        return FUNCTIONS[opcode].ulps
-    return math.inf if opcode == "logistic" else COMPLEX_ULPS  # 1 + exp(-z) cancels beside its poles.
+    return COMPLEX_ULPS if dtype.is_complex else FUNCTIONS[opcode].ulps
 
 
 def program(opcode: str, arguments: Sequence[Array]) -> Module:

@@ -80,11 +80,11 @@ class _Nest:
         """Blocks of `across` go outside the vector loop, and the trips within a block inside it."""
         vector, *jammed = inner
         for start, trips in self.indices.blocks(across.extent, across.transposed):
-            for (lanes,) in self._steps(vector):
+            for runs in self._steps(vector):
                 with self.indices.loop("across", 0, trips) as trip:
                     self.tile.memory.tile_variable = next(iter(trip.variables), None)
-                    here = {across.variable: start + trip, vector.variable: lanes}
-                    self._kept_loops(jammed, [point | here for point in points])
+                    here = [{across.variable: start + trip, vector.variable: lanes} for lanes in runs]
+                    self._kept_loops(jammed, [point | each for each in here for point in points])
                     self.tile.memory.tile_variable = None
 
     def _steps(self, axis: Axis) -> Iterator[list[Expr]]:

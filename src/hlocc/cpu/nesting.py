@@ -16,7 +16,7 @@ from hlocc.kernel.access import MAX_SHUFFLED_STRIDE
 CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolling make
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
 STREAMS = 16  # rows that a column reduction walks at once, which the prefetcher can follow
-TRANSPOSED_TRIPS = 16
+TRANSPOSED_VECTORS = 4  # whole cache lines of each row, since the prefetcher follows few rows at once
 SHARING_ROWS = 4
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
@@ -62,7 +62,7 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     totals = copies * sum(len(root.outputs) for root in stage.roots if root.terms is not None)
     across = _transposed_axis(space, vector, width)
     if across:
-        across.transposed, vector.lanes = TRANSPOSED_TRIPS, min(width, vector.extent)
+        across.transposed, vector.lanes = max(width, 8), min(TRANSPOSED_VECTORS * width, vector.extent)
     else:
         vector.lanes = _interleaved(tile, vector, body * copies, totals)
     is_regular = all(access.position.stride(vector.variable) is not None for access in space.accesses)
@@ -182,11 +182,14 @@ def _interleaved(tile: Tile, vector: Axis, body: int, totals: int) -> int:
 def _cut(tile: Tile, space: Space, vector: Axis | None) -> None:
     """Split loops where pads and concatenations change source. Unsplit, they test each element instead."""
     size = cost.operations(tile.stage)
+    most = min(
+        CODE_BUDGET // 4, 2 * CODE_BUDGET // math.prod(axis.jam for axis in space.axes)
+    )  # each piece is unrolled
     joins = sum(
         len(root.instruction.operands) - 1 for root in tile.stage.roots if root.instruction.opcode == "concatenate"
     )
     for axis in sorted(space.axes, key=lambda axis: axis is not vector):
         cuts = space.cuts_along(axis)
         pieces = 1 + max(len(cuts) - joins, 0)  # the parts of a concatenation at the root share no code
-        if axis.jam == 1 and (axis is vector or size * pieces <= CODE_BUDGET // 4 or pieces == 1):
+        if axis.jam == 1 and (axis is vector or size * pieces <= most or pieces == 1):
             axis.cuts, size = cuts, size * pieces

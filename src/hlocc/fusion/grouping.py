@@ -24,6 +24,7 @@ from hlocc.machine import Machine
 MAX_STAGES = 32
 MAX_KERNEL_SIZE = 600
 ENOUGH_TILES = 4
+MAX_BETWEEN = 6
 FEW_ROWS = 256  # of a contraction, such that a tile of columns may read them all
 LONG_TASK = 2_000_000  # cycles; a merge may not leave so few tiles that each takes longer
 ROUNDS = 4  # a merge may have to wait for the stages on the way between its two
@@ -96,6 +97,14 @@ class Grouping:
             return True
         else:
             link.second[0].why_apart[link.first[0]] = "other kernels lie between the two"
+            # Take in a few that lie between now, before lesser links spoil the loops that these two share.
+            between = self.order.between(a, b, MAX_BETWEEN)
+            detours = [
+                each for stage in b.stages for each in self.inputs[stage] if self.group[each.first[0]] in between
+            ]
+            if any(self._merge(detour, least_work) for detour in detours):
+                self._merge(link, least_work)
+                return True
         return False
 
     def _merged(self, a: Group, b: Group, link: Link) -> Group | str:

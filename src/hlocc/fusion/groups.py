@@ -30,6 +30,11 @@ class Order:
     def __init__(self) -> None:
         self._newest = itertools.count(-1, -1)
 
+    @staticmethod
+    def between(a: Group, b: Group, most: int) -> set[Group]:
+        """The groups before `b` that depend on `a`, unless there are more than `most`."""
+        return (_reached(a.consumers - {b}, b.position, most + 1) or set()) - {b}
+
     def merge(self, a: Group, b: Group, merged: Group) -> bool:
         """Put `merged` in place of two groups, unless some other group must run between them."""
         producers, consumers = (a.producers | b.producers) - {a, b}, (a.consumers | b.consumers) - {a, b}
@@ -47,7 +52,7 @@ class Order:
         return True
 
 
-def _reached(starts: Iterable[Group], limit: Position) -> set[Group] | None:
+def _reached(starts: Iterable[Group], limit: Position, most: int = MAX_SEARCH) -> set[Group] | None:
     """The groups up to position `limit` that are in `starts` or depend on them; None if there are too many."""
     found: set[Group] = set()
     pending = list(starts)
@@ -56,6 +61,6 @@ def _reached(starts: Iterable[Group], limit: Position) -> set[Group] | None:
         if group.position <= limit and group not in found:
             found.add(group)
             pending += group.consumers
-            if len(found) > MAX_SEARCH:
+            if len(found) > most:
                 return None
     return found

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from hlocc.fusion import indexing
 from hlocc.fusion.indexing import Read
@@ -17,7 +19,8 @@ from hlocc.hlo.patterns import combining_opcode, scan_of
 from hlocc.hlo.shapes import Dims
 from hlocc.index.expr import ZERO, Expr, Index, Variable
 
-_VARIABLES: dict[tuple[int, int], Variable] = {}
+_VARIABLES: WeakValueDictionary[tuple[int, int], Variable] = WeakValueDictionary()  # a process may see any extent
+_making_a_variable = threading.Lock()
 
 
 class Kind(Enum):
@@ -96,11 +99,12 @@ class Stage:
         other.merged_into = self
 
 
-@cache
 def loop_variable(position: int, extent: int) -> Variable:
     """Stages of equal dimensions share their variables, so their indices can be compared."""
-    variable = Variable(f"i{position}", 0, extent - 1)
-    return _VARIABLES.setdefault((position, extent), variable)  # one winner, should two threads get here
+    if known := _VARIABLES.get((position, extent)):
+        return known
+    with _making_a_variable:
+        return _VARIABLES.setdefault((position, extent), Variable(f"i{position}", 0, extent - 1))
 
 
 class Elements:

@@ -14,6 +14,8 @@ from hlocc.passes.rewrite import RuleSet
 
 MOVEMENT = RuleSet()
 
+MAX_PARTS = 128  # of a concatenation; each is a loop in one function, and LLVM is superlinear in a function's size
+
 
 @MOVEMENT.on("get-tuple-element")
 def forward_tuple_element(element: Instruction) -> Instruction | None:
@@ -153,6 +155,14 @@ def drop_empty_parts(concatenate: Instruction) -> Instruction | None:
     if len(parts) == 1:
         return parts[0]
     return concatenate.with_operands(parts) if 0 < len(parts) < len(concatenate.operands) else None
+
+
+@MOVEMENT.on("concatenate")
+def concatenate_in_groups(concatenate: Instruction) -> Instruction | None:
+    parts, (d,), size = concatenate.operands, concatenate["dimensions"], MAX_PARTS // 4
+    if len(parts) <= MAX_PARTS:
+        return None
+    return ops.concatenate([ops.concatenate(parts[k : k + size], d) for k in range(0, len(parts), size)], d)
 
 
 @MOVEMENT.on(*ELEMENTWISE)

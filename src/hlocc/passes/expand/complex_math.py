@@ -246,8 +246,11 @@ def power(z: Complex, w: Complex) -> Complex:
 def logistic(z: Complex) -> Complex:
     """1 / (1 + exp(-z)), or exp(z) / (1 + exp(z)) in the left half plane: the exponential stays small."""
     left = z.re < 0
-    small = exp((-z).unless(left, z))
-    return divide(z.like(1, 0).unless(left, small), small.shifted(1))
+    w = (-z).unless(left, z)
+    small, half_cosine = exp(w), (w.im * 0.5).apply("cosine")
+    # Beside the poles 1 + exp(w) cancels. Its real part is also expm1(x) cos(y) + 2 cos(y/2)^2, which does not.
+    near = w.re.apply("exponential-minus-one") * w.im.apply("cosine") + 2 * half_cosine * half_cosine
+    return divide(z.like(1, 0).unless(left, small), Complex((small.re + 1).unless(abs(w.re) < 1, near), small.im))
 
 
 def _times_cosh(factor: Term, x: Term) -> Term:
