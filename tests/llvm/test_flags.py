@@ -36,9 +36,10 @@ def test_flags_reach_the_code_generator():
 
 
 def test_one_flag_shows_whether_a_pass_ran(capsys):
-    hlocc.compile(SQUARE, llvm_flags=["-print-after=loop-vectorize", "-time-passes"])
+    hlocc.compile(SQUARE, llvm_flags=["-print-after=loop-vectorize", "-time-passes", "-stats"])
     printed = capsys.readouterr().err
     assert "IR Dump After LoopVectorizePass on kernel.0" in printed
+    assert "Statistics Collected" in printed
     assert re.search(r"\d\.\d+ .* LoopVectorizePass", printed)
 
 

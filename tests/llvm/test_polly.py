@@ -58,6 +58,11 @@ def test_polly_tiles_all_three_loops_as_its_flags_say_and_the_result_is_the_same
     np.testing.assert_array_equal(exe(A, B), hlocc.compile(MATMUL, schedule="plain")(A, B))
 
 
+def test_pollys_flags_without_polly_give_a_notice(opt, capsys):
+    hlocc.compile(MATMUL, llvm_flags=["-polly-tiling"])
+    assert "no effect without -polly" in capsys.readouterr().err
+
+
 def test_parallel_polly(opt):
     exe = hlocc.compile(MATMUL, llvm_flags=["-polly", "-polly-parallel", "-polly-num-threads=1"])
     assert "GOMP_" in exe.optimized_llvm_ir

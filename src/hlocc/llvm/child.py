@@ -54,3 +54,4 @@ def _optimize(module: llvm.ModuleRef, target: llvm.TargetMachine, level: int | N
 
 if __name__ == "__main__":
     main(Request(*json.loads(sys.argv[1])), *map(Path, sys.argv[2:]))
+    llvm.shutdown()  # which is when `-stats` prints

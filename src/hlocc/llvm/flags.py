@@ -40,6 +40,9 @@ def check(options: Options) -> Flags:
             candidates = (f"-{each}" for each in sorted({*known, "polly", "passes", "load-pass-plugin"}))
             raise OptionError(f"unrecognized flag -{name}", hint=near_misses(f"-{name}", candidates))
 
+    if any(name.startswith("polly-") for name in names) and not {"polly", *_PIPELINE_FLAGS} & set(names):
+        print("hlocc: notice: the -polly-* flags have no effect without -polly", file=sys.stderr)
+
     tuned = levels.TUNED_FLAGS if levels.takes_tuned_flags(options) else []
     own = [*tuned, *(flag for flag in flags if flag_name(flag) in built_in)]
     return Flags(own, [*flags, *_pipeline(options, names)] if needs_opt else [])
