@@ -9,12 +9,14 @@ from hlocc.gpu import contractions, scan, scatter
 from hlocc.gpu.block import MAX_BLOCKS
 from hlocc.gpu.kernels import PersistentKernel, lone_kernel, setter_kernel
 from hlocc.gpu.launches import Branch, Copy, Launch, Loop, Slot, Step
-from hlocc.gpu.work import MAX_PERSISTENT_PHASES, Choose, Repeat, Task, Work, slots_of, suits_one_kernel
+from hlocc.gpu.work import Choose, Repeat, Task, Work, slots_of, suits_one_kernel
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.patterns import scan_of
 from hlocc.kernel.ir import Function
 from hlocc.machine import Machine
 from hlocc.passes.control import edited, with_bodies
+
+MAX_SHARING = 16  # phases in one launch
 
 
 def adapt(computation: Computation, machine: Machine, uses_libraries: bool) -> Computation:
@@ -45,11 +47,8 @@ class Kernels:
         """Neighbours that each take one block share a launch."""
         steps: list[Step] = []
         for is_tiny, group in itertools.groupby(works, lambda work: isinstance(work, Task) and work.phase.blocks == 1):
-            run = list(group)
-            if is_tiny and self._may_persist and 1 < len(run) <= MAX_PERSISTENT_PHASES:
-                steps.append(self.persistent(run, (), name))
-            else:
-                steps += [self._step(work, name) for work in run]
+            while run := list(itertools.islice(group, MAX_SHARING if is_tiny and self._may_persist else 1)):
+                steps.append(self.persistent(run, (), name) if len(run) > 1 else self._step(run[0], name))
         return steps
 
     def _step(self, work: Work, name: str) -> Step:
