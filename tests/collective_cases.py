@@ -1,7 +1,5 @@
 """Modules that use every collective, in every spelling, for threads and for MPI ranks alike."""
 
-import numpy as np
-
 from hlocc import hlo
 from hlocc.checking.agreement import disagreement
 from hlocc.checking.arguments import random_arguments
@@ -37,7 +35,7 @@ def module_text(header, parameters, results, callees=""):
     lines = [f"{line} parameter({n})" for n, line in enumerate(parameters)] + list(results)
     returned = [line.split(" = ")[0] for line in results if line.startswith("r")]
     body = "\n  ".join([*lines, f"ROOT all = tuple({', '.join(returned)})"])
-    return f"HloModule case, {header}\n{CALLEES}{callees}\nENTRY main {{\n  {body}\n}}\n"
+    return f"HloModule case{header and ', '}{header}\n{CALLEES}{callees}\nENTRY main {{\n  {body}\n}}\n"
 
 
 LOOP = """
@@ -170,6 +168,40 @@ CASES = {
     ),
 }
 
+SUM = module_text("", ["x = f32[3]"], ["r = f32[3] all-reduce(x), to_apply=add_f32"])
+
+# Each device makes as many trips as it is told to, around a collective of something that never changes.
+UNEVEN_LOOP = module_text(
+    "",
+    ["trips = s32[]"],
+    [
+        "zero = s32[] constant(0)",
+        "state = (s32[], s32[]) tuple(zero, trips)",
+        "loop = (s32[], s32[]) while(state), condition=below, body=count",
+        "last = s32[] get-tuple-element(loop), index=0",
+        "wide = s32[3] broadcast(last), dimensions={}",
+        "r = s32[3] all-reduce(wide), to_apply=maximum_s32",
+    ],
+    """
+below {
+  s = (s32[], s32[]) parameter(0)
+  i = s32[] get-tuple-element(s), index=0
+  n = s32[] get-tuple-element(s), index=1
+  ROOT go = pred[] compare(i, n), direction=LT
+}
+count {
+  s = (s32[], s32[]) parameter(0)
+  i = s32[] get-tuple-element(s), index=0
+  n = s32[] get-tuple-element(s), index=1
+  one = s32[] constant(1)
+  devices = s32[] all-reduce(one), to_apply=add_s32
+  step = s32[] minimum(one, devices)
+  j = s32[] add(i, step)
+  ROOT t = (s32[], s32[]) tuple(j, n)
+}
+""",
+)
+
 
 def inputs_and_expected(text):
     """For each device, seeded arguments and the evaluator's result."""
@@ -181,7 +213,3 @@ def inputs_and_expected(text):
 
 def assert_agree(result, expected):
     assert disagreement(result, expected) is None
-
-
-def ones(count):
-    return np.ones(count, np.float32)

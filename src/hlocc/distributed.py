@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from hlocc import hlo
 from hlocc.compiler import Compilation
-from hlocc.errors import ArgumentError, UnsupportedError
+from hlocc.errors import ArgumentError, MissingExtraError, UnsupportedError
 from hlocc.hlo.devices import Grid, grid_of
 from hlocc.hlo.graph import Module
 from hlocc.options import Options
@@ -19,6 +18,8 @@ from hlocc.runtime.executable import Executable, link
 from hlocc.runtime.program import Program
 
 Given = str | bytes | os.PathLike[str] | Module
+
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # which launchers set
 
 
 def on_threads(program: Given, **keywords: object) -> ThreadedExecutable:
@@ -32,9 +33,11 @@ def on_ranks(program: Given, communicator: Any = None, **keywords: object) -> Ex
 
     Every rank must call this. Unless the module or an option states the replicas, there are as many as fill the ranks.
     """
-    ranks = load_mpi()
-    communicator = ranks.MPI.COMM_WORLD if communicator is None else communicator
-    if not isinstance(communicator, ranks.MPI.Intracomm) or not communicator:
+    everyone = world()
+    from hlocc.runtime.collectives import ranks  # it needs mpi4py
+
+    communicator = everyone if communicator is None else communicator
+    if not isinstance(communicator, type(everyone)) or not communicator:
         raise ArgumentError(f"communicator must be an mpi4py intracommunicator, not {communicator!r}")
 
     def prepare() -> tuple[Compilation, Image, Program]:
@@ -54,16 +57,21 @@ def on_ranks(program: Given, communicator: Any = None, **keywords: object) -> Ex
     return Executable(image.signature, compilation.listings(), joined)
 
 
-def load_mpi() -> ModuleType:
-    """The runtime's MPI side. Importing it initialises MPI."""
+def world() -> Any:
+    """The communicator of all ranks. The first call initialises MPI."""
     try:
-        from hlocc.runtime.collectives import ranks
+        from mpi4py import MPI
     except ModuleNotFoundError:
-        raise UnsupportedError("running on MPI ranks needs the mpi extra", hint='pip install "hlocc[mpi]"') from None
+        raise MissingExtraError("running on MPI ranks", "mpi") from None
     except (ImportError, RuntimeError) as error:
         hint = "install Open MPI or MPICH, as with apt-get install openmpi-bin"
         raise UnsupportedError(f"mpi4py finds no MPI library: {error}", hint=hint) from None
-    return ranks
+    # Under another MPI's launcher, each process would quietly be a job of its own.
+    for started in filter(None, map(os.environ.get, SIZE_VARIABLES)):
+        if started != "1" and MPI.COMM_WORLD.size == 1:
+            hint = "use that library's mpirun, or name the launcher's library in MPI4PY_LIBMPI"
+            raise UnsupportedError(f"{started} ranks were started, but {MPI.get_vendor()[0]} sees one", hint=hint)
+    return MPI.COMM_WORLD
 
 
 def _compilation(program: Given, keywords: dict[str, object]) -> Compilation:

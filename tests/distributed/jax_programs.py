@@ -1,10 +1,13 @@
 """Runs sharded JAX programs on four devices of whichever back end JAX_PLATFORMS names, and saves the results."""
 
+import os
+import signal
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -69,6 +72,28 @@ def callbacks():
         return lax.psum(jax.pure_callback(np.cumsum, jax.ShapeDtypeStruct(x.shape, x.dtype), x), "i") + x
 
     return function(normal(6, 12))
+
+
+def after_mishaps():
+    """One device fails, or loops until Ctrl-C, while the others wait for it."""
+
+    def act(order):
+        if order == 1:
+            raise ValueError("out of cheese")
+        if order == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        return np.int32(order)
+
+    def each(order):
+        order = jax.pure_callback(act, jax.ShapeDtypeStruct((), np.int32), order)
+        return lax.psum(lax.while_loop(lambda n: n > 0, lambda n: n | 1, order) + 1, "i")
+
+    function = jax.pmap(each, "i")
+    with pytest.raises(Exception, match="out of cheese"):
+        function(np.array([0, 0, 1, 0]))
+    with pytest.raises(KeyboardInterrupt):
+        function(np.array([0, 2, 0, 0])).block_until_ready()
+    return function(np.zeros(4, int))
 
 
 def parallel_chains():

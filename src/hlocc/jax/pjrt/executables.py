@@ -14,7 +14,7 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
-from hlocc.errors import ArgumentError
+from hlocc.errors import ArgumentError, UnsupportedError
 from hlocc.jax.lifetimes import array, forever
 from hlocc.jax.partitioning import partition
 from hlocc.jax.pjrt import api, execute, handles, layouts

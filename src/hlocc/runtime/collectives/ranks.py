@@ -21,13 +21,11 @@ from hlocc.passes.expand.collectives import Exchange
 from hlocc.runtime.abi import Image
 from hlocc.runtime.collectives import mpi_calls
 from hlocc.runtime.collectives.table import Device
-from hlocc.runtime.collectives.watch import Post, Watch
+from hlocc.runtime.collectives.watch import Post, watch_of
 from hlocc.runtime.library import object_code
 from hlocc.runtime.program import Program
 
 T = TypeVar("T")
-
-_WATCH = MPI.Comm.Create_keyval()
 
 
 class RankError(Error):
@@ -36,12 +34,13 @@ class RankError(Error):
 
 def together(communicator: MPI.Intracomm, work: Callable[[], T]) -> T:
     """Every rank does the work. If any fails, all do, so that none goes on to wait for it."""
+    watch = watch_of(communicator)
     try:
         result = work()
     except BaseException as error:
-        communicator.allgather(str(error) if isinstance(error, Error) else repr(error))
+        watch.all_gather(str(error) if isinstance(error, Error) else repr(error))
         raise
-    for rank, message in enumerate(communicator.allgather(None)):
+    for rank, message in enumerate(watch.all_gather(None)):
         if message is not None:
             raise RankError(f"rank {rank} failed: {message}")
     return result
@@ -50,16 +49,14 @@ def together(communicator: MPI.Intracomm, work: Callable[[], T]) -> T:
 def join(communicator: MPI.Intracomm, image: Image, program: Program, use_cache: bool) -> Program:
     """The program as this rank runs it. All the ranks must call this together."""
     name, rank, cores = image.signature.name, communicator.rank, os.sched_getaffinity(0)
-    rows = communicator.allgather((name, image.digest, socket.gethostname(), cores, uuid.uuid4()))
+    watch = watch_of(communicator)
+    rows = watch.all_gather((name, image.digest, socket.gethostname(), cores, uuid.uuid4()))
     names, digests, hosts, core_sets, tags = zip(*rows, strict=True)
     for other, digest in enumerate(digests):
         if digest != digests[0]:
             raise RankError(
                 f"the ranks have different programs: {names[0]} on rank 0 is not {names[other]} on rank {other}"
             )
-    if communicator.Get_attr(_WATCH) is None:
-        communicator.Set_attr(_WATCH, Watch(communicator))
-    watch: Any = communicator.Get_attr(_WATCH)
 
     sites, groups = [], []
     for number, exchange in enumerate(Exchange(*row) for row in image.exchanges):

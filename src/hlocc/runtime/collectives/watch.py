@@ -13,12 +13,14 @@ import sys
 import threading
 import time
 from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
 _LOOK_SECONDS = 0.25
 _FAREWELL_SECONDS = 0.005
+_WATCH = MPI.Comm.Create_keyval()
 
 
 class Post(NamedTuple):
@@ -76,8 +78,10 @@ class Watch:
     """Watches the exchanges in `posts`, whose keys are the same on all the ranks of a communicator."""
 
     def __init__(self, communicator: MPI.Intracomm) -> None:
-        self.posts: dict[Hashable, Post] = {}
-        self._communicator = communicator.Dup()
+        self._communicator, self._meetings = communicator.Dup(), SimpleNamespace(steps=0)
+        self.posts: dict[Hashable, Post] = {
+            "meetings": Post("a meeting of all ranks", self._meetings, range(communicator.size))
+        }
         self._reports: dict[int, Report] = {}
         self._sends: list[MPI.Request] = []
         self._is_leaving = threading.Event()
@@ -87,6 +91,13 @@ class Watch:
         # MPI_Finalize starts by deleting these attributes. When Python exits, it is called too late to run Python.
         MPI.COMM_SELF.Set_attr(key := MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), None)
         atexit.register(lambda: MPI.Is_finalized() or MPI.COMM_SELF.Delete_attr(key))
+
+    def all_gather(self, value: object) -> list[Any]:
+        """Every rank's value. This wait is watched too."""
+        self._meetings.steps += 1
+        values = self._communicator.allgather(value)
+        self._meetings.steps += 1
+        return values
 
     def _report(self) -> Report:
         posts = self.posts.copy()
@@ -127,3 +138,12 @@ class Watch:
             time.sleep(_FAREWELL_SECONDS)
             self._listen()
         MPI.Request.Waitall(self._sends)
+
+
+def watch_of(communicator: MPI.Intracomm) -> Watch:
+    """The first time, all its ranks must ask."""
+    if communicator.Get_attr(_WATCH) is None:
+        communicator.Set_attr(_WATCH, Watch(communicator))
+    watch: Any = communicator.Get_attr(_WATCH)
+    assert isinstance(watch, Watch)
+    return watch
