@@ -31,6 +31,8 @@ def main(request: Request, source: Path, output: Path, times: Path) -> None:
     if request.product == "optimized":
         times.write_text(_optimize(module, target, request.level))
         output.write_text(str(module))
+        if "-stats" in request.flags:
+            llvm.shutdown()  # which is when they are printed
     else:
         llvm.set_time_passes(True)
         output.write_bytes(
@@ -54,4 +56,3 @@ def _optimize(module: llvm.ModuleRef, target: llvm.TargetMachine, level: int | N
 
 if __name__ == "__main__":
     main(Request(*json.loads(sys.argv[1])), *map(Path, sys.argv[2:]))
-    llvm.shutdown()  # which is when `-stats` prints
