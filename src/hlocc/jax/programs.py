@@ -21,7 +21,7 @@ from hlocc.llvm.target import machine_for, why_host_cannot_run
 from hlocc.options import Options
 from hlocc.passes.expand import boundary_shapes
 from hlocc.passes.expand.building import translate
-from hlocc.runtime import cache
+from hlocc.runtime import cache, compiling
 from hlocc.runtime.abi import Image
 from hlocc.runtime.collectives.team import Team
 from hlocc.runtime.library import library
@@ -51,7 +51,7 @@ class JaxProgram:
         self.key = cache.key(text, options, machine)
         image = cache.get(self.key) if options.cache else None
         if image is None:
-            with self._compilation() as compilation:
+            with compiling.undisturbed(), self._compilation() as compilation:
                 image = compilation.image()
             if options.cache:
                 cache.put(self.key, image)
