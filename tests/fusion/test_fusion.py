@@ -108,3 +108,20 @@ def test_a_fusion_in_the_input_may_hold_constants_and_nested_tuples():
     twos = np.full(5, 2, np.float32)
     total, product, n = hlocc.compile(text, cache=False)((twos, (twos, np.int32(7))))
     assert (total.tolist(), product.tolist(), n) == ([4, 6, 8, 10, 12], [2, 4, 6, 8, 10], 7)
+
+
+def test_reductions_over_different_dimensions_never_share_a_loop():
+    def function(x):
+        both = lax.reduce((x, x), (0.0, 0.0), lambda a, b: (a[0] + b[1], a[1] - b[0]), (2,))
+        return both, x.sum(0)
+
+    check(function, whole_numbers(6, 17, 1))
+
+
+def test_a_sum_that_is_sliced_away_is_not_computed():
+    def function(x):
+        return jnp.concatenate([jnp.full((2, 3), x.sum()), x[:2, :4]], 1).reshape(-1)[5]
+
+    x = whole_numbers(900, 900)
+    assert len(kernels(compilation(text_of(function, x)).plan)) == 1
+    check(function, x)

@@ -12,10 +12,11 @@ from hlocc.cpu.scatter import emit_scatter
 from hlocc.cpu.select_and_scatter import emit_select_and_scatter
 from hlocc.cpu.sort import emit_sort
 from hlocc.cpu.tile import Tile
+from hlocc.fusion.halos import spans_in
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.placement import allocated_size
 from hlocc.fusion.stage import Kind, Stage
-from hlocc.fusion.tiles import Span, part_written, spans_of
+from hlocc.fusion.tiles import Span, part_written
 from hlocc.hlo.dtypes import F32
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.shapes import Shape
@@ -130,7 +131,7 @@ class _Emitter:
 
     def _emit_stages(self, cuts: Sequence[Span], outer_views: dict[Instruction, View]) -> None:
         kernel = self.kernel
-        spans = {stage: spans_of(stage, kernel.grid, cuts) for stage in kernel.stages}
+        spans = spans_in(kernel, cuts)
         views, top = self._scratch_views(spans, outer_views)
         for stage in kernel.stages:
             self._scratch_top = top

@@ -59,7 +59,7 @@ class _Calls:
         )
         return (
             self.rows.jam > 1
-            and len(self.reduced) <= 2
+            and len(self.reduced) in (1, 2)
             and terms * self.rows.extent * self.vector.lanes >= 2 * MIN_CYCLES * self.tile.width
             and self.product.dtype in (F32, F64, S32)
             and all(member.opcode in REARRANGEMENTS for member in self.tile.stage.members)

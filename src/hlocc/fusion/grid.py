@@ -106,10 +106,11 @@ def choose_grid(
         return [], 1
     contracts = any(stage.kind is Kind.CONTRACTION for stage in stages)
     wanted = tasks
-    if len(stages) > 1 or (stages[0].reduced and not contracts):
+    is_stencil = len(set(stages[0].loads)) > len({load.array for load in stages[0].loads})
+    if len(stages) > 1 or (not contracts and (stages[0].reduced or is_stencil)):
         loaded = {load.array for stage in stages for load in stage.loads if load.array.size * 4 > stage.points}
         touched = sum(array.shape.bytes for array in loaded.union(*(stage.outputs for stage in stages)))
-        wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts else 2 * machine.l1_bytes))
+        wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts or is_stencil else 2 * machine.l1_bytes))
 
     grid: list[GridAxis] = []
     for axis, least in zip(axes, least_tiles(axes, work), strict=True):

@@ -29,6 +29,7 @@ class Kernel:
     work: int  # cycles
     grid: list[GridAxis] = field(default_factory=list)
     tasks: int = 1  # that may run at once; each takes a run of tiles
+    recomputed: set[Stage] = field(default_factory=set)  # off the grid: each tile computes what its readers need
     inputs: list[Instruction] = field(default_factory=list)
     outputs: list[Instruction] = field(default_factory=list)  # the other arrays that it writes are scratch
 
@@ -50,7 +51,7 @@ class Kernel:
 
     def accumulates(self, stage: Stage) -> bool:
         """Whether a stage's reductions span tiles, so that each task keeps partial results."""
-        return any(axis.positions[stage] in stage.reduced for axis in self.grid)
+        return any(axis.positions.get(stage) in stage.reduced for axis in self.grid)
 
     def may_overwrite(self, output: Instruction, old: Instruction) -> bool:
         """Whether `output` may share memory with the input `old`: no element is read after it has been replaced."""

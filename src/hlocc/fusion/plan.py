@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hlocc.fusion.cost import cycles
 from hlocc.fusion.grouping import Grouping, SerialGrouping
+from hlocc.fusion.halos import absorb_producers
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.stage import Elements, Kind, Stage
 from hlocc.fusion.staging import array_operands, form_stages, results_of
@@ -53,6 +54,8 @@ def fuse(
     else:
         kernels = [Kernel([stage], cycles(stage, machine)) for stage in stages]
     results = results_of(computation, elements)
+    if not machine.is_gpu:
+        kernels = absorb_producers(kernels, {*results, *itertools.chain(*needs.values())}, machine)
 
     for kernel in kernels:
         written = {output for stage in kernel.stages for output in stage.outputs}

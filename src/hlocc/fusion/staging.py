@@ -142,6 +142,8 @@ class _Staging:
 
     def _place_hero(self, hero: Instruction) -> None:
         outputs = self.elements.of(hero)
+        if not (hero.has_effect or any(output in self.uses or output in self.required for output in outputs)):
+            return  # it lies in a part of a concatenation that is sliced away
         stage, needs = hero_stage(hero, outputs)
         self.stages.append(stage)
         for output in outputs:
@@ -251,7 +253,7 @@ def _can_merge(stages: Sequence[Stage]) -> bool:
     return (
         all(stage.kind is Kind.LOOP and stage.dims == stages[0].dims for stage in stages)
         and all(root.instruction.opcode != "copy" for stage in stages for root in stage.roots)
-        and len({stage.reduced for stage in stages if stage.reduced}) <= 1
+        and len({stage.reduced for stage in stages if any(root.terms is not None for root in stage.roots)}) <= 1
         and sum(stage.size for stage in stages) < MAX_STAGE_SIZE
         and sum(len(stage.roots) for stage in stages) < MAX_ROOTS
         and (len(stages) == 1 or len(set().union(*(stage.conditions for stage in stages))) <= MAX_CONDITIONS)

@@ -23,7 +23,7 @@ def identity(kernel: Kernel) -> Hashable:
     parts: list[Hashable] = [kernel.tasks]
     parts += [(number(x), x.shape, is_folded(x) and x["literal"]) for x in [*kernel.inputs, *kernel.outputs]]
     for stage in kernel.stages:
-        parts.append((stage.kind, stage.dims, *((axis.positions[stage], axis.tile) for axis in kernel.grid)))
+        parts.append((stage.kind, stage.dims, *((axis.positions.get(stage), axis.tile) for axis in kernel.grid)))
         for root in stage.roots:
             parts.append((row(root.instruction), *map(number, root.outputs), stage.kind is Kind.LOOP and root.at))
         parts += map(row, stage.members)
