@@ -1,6 +1,6 @@
 """Measure this machine's limits, and give each workload's share of its limit, the furthest from it first.
 
-    python roofline.py ['loops/*'] [--suite workloads|programs] [--scale N] [--kernels N]
+    python roofline.py ['loops/*'] [--suite workloads|families] [--scale N] [--kernels N]
 
 A kernel's limit is the longer of two times: its arithmetic at the peak of multiply-adds, and its bytes at the
 bandwidth of the level that holds them. A workload's limit is the sum of its kernels'.
