@@ -79,7 +79,7 @@ class ArgumentError(Error):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A call's results and temporaries do not fit in memory."""
+    """A compile, or a call's results and temporaries, do not fit in memory."""
 
 
 class OptionError(Error):

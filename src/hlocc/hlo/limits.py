@@ -11,9 +11,10 @@ MAX_SOURCE_BYTES = 1 << 31
 MAX_RANK = 64  # NumPy's own limit
 MAX_ELEMENTS = 1 << 56  # in one array, counting an empty dimension as 1
 MAX_TUPLE_DEPTH = 64
-MAX_TUPLE_ELEMENTS = 1 << 20  # at all depths together
+MAX_TUPLE_ELEMENTS = 1 << 17  # at all depths together
 MAX_CALL_DEPTH = 100
-MAX_INSTRUCTIONS = 1 << 27  # with every call inlined
+MAX_INSTRUCTIONS = 1 << 22  # with every call inlined
+MAX_FFT_LENGTH = 1 << 27  # along one dimension, whose tables of sines are made while compiling
 
 
 def check_array_limits(dims: Dims, at: Span | None) -> None:

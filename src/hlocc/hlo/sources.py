@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+from typing import IO
 
 from hlocc.errors import Error, ParseError, Source, UnsupportedError
 from hlocc.hlo import foreign
@@ -24,10 +26,18 @@ def read(program: str | bytes | os.PathLike[str]) -> Source:
     try:
         _check_size(path, os.path.getsize(path))
         with open(path, "rb") as file:
-            data = file.read()
+            data = _read_at_most(file, MAX_SOURCE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     return _from_bytes(path, data)
+
+
+def _read_at_most(file: IO[bytes], count: int) -> bytes:
+    """A pipe does not tell its size, and may never end. `read(count)` would take that much memory at once."""
+    content = io.BytesIO()
+    while content.tell() < count and (piece := file.read(1 << 20)):
+        content.write(piece)
+    return content.getvalue()
 
 
 def _is_code(string: str) -> bool:

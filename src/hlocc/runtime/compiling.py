@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import hlocc.llvm.jit  # noqa: F401  (its fork handler takes LLVM's lock, so it must run after the one here)
+from hlocc.errors import OutOfMemoryError
 
 _gate = threading.RLock()  # a thread that wants to fork holds it, so that no more compiles start
 _finished = threading.Condition()
@@ -32,6 +33,8 @@ def undisturbed() -> Iterator[None]:
         if stops_collector:
             gc.disable()
         yield
+    except MemoryError:
+        raise OutOfMemoryError("out of memory while compiling") from None
     finally:
         if stops_collector:
             gc.enable()

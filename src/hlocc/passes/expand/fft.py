@@ -15,10 +15,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hlocc.errors import UnsupportedError
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Array, Padding
 from hlocc.hlo.dtypes import S32, DType
 from hlocc.hlo.graph import Instruction
+from hlocc.hlo.limits import MAX_FFT_LENGTH
 from hlocc.passes.expand.building import part_of, pick, stack, zeros
 from hlocc.passes.expand.complex_math import Complex
 from hlocc.passes.expand.registry import EXPANSIONS
@@ -305,6 +307,8 @@ def expand_fft(fft: Instruction) -> Instruction:
     (x,), kind, lengths = fft.operands, fft["fft_type"], fft["fft_length"]
     if fft.size == 0 or x.size == 0:
         return zeros(fft.shape)
+    if max(lengths) > MAX_FFT_LENGTH:
+        raise UnsupportedError(f"this fft is along more than {MAX_FFT_LENGTH:,} elements", fft.span)
     rank, rows = len(x.dims), math.prod(x.dims[:-1])
     leading = range(rank - len(lengths), rank - 1)
     z = Complex(Term(part_of("real", x)), Term(part_of("imag", x)))
