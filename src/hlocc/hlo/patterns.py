@@ -8,6 +8,21 @@ from hlocc.hlo.graph import Computation, Instruction
 
 ASSOCIATIVE = frozenset({"add", "multiply", "minimum", "maximum", "and", "or", "xor"})
 REARRANGEMENTS = frozenset({"broadcast", "reshape", "transpose", "reverse", "slice"})
+# Custom calls that only say something about their operand, and give it back.
+ANNOTATION_TARGETS = frozenset(
+    {
+        "Sharding",
+        "SPMDFullToShardShape",
+        "SPMDShardToFullShape",
+        "LayoutConstraint",
+        "MoveToDevice",
+        "MoveToHost",
+        "annotate_device_placement",
+        "xla.sdy.FuncResultSharding",
+        "xla.sdy.GlobalToLocalShape",
+        "xla.sdy.LocalToGlobalShape",
+    }
+)
 
 
 def splat_value(instruction: Instruction) -> Any:

@@ -11,6 +11,7 @@ from hlocc import natives
 from hlocc.errors import Error
 from hlocc.hlo.attributes import Array
 from hlocc.hlo.graph import Instruction, aliased_leaves
+from hlocc.hlo.patterns import ANNOTATION_TARGETS
 from hlocc.hlo.shapes import Shape, tuple_shape
 from hlocc.reference.evaluator import Meaning, MeaningT, meaning
 from hlocc.reference.sorting import first_in_total_order
@@ -60,18 +61,7 @@ def _in_memory(shape: Shape) -> Array:
     return np.zeros([shape.dims[d] for d in order], shape.dtype.numpy).transpose(np.argsort(order))
 
 
-@custom_call(
-    "Sharding",
-    "SPMDFullToShardShape",
-    "SPMDShardToFullShape",
-    "LayoutConstraint",
-    "MoveToDevice",
-    "MoveToHost",
-    "annotate_device_placement",
-    "xla.sdy.FuncResultSharding",
-    "xla.sdy.GlobalToLocalShape",
-    "xla.sdy.LocalToGlobalShape",
-)
+@custom_call(*ANNOTATION_TARGETS)
 def annotation(op: Instruction, *operands: Value) -> Value:
     return nest(op.shape, leaves(operands))
 

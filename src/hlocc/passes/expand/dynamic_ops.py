@@ -14,12 +14,12 @@ from hlocc.hlo.attributes import Padding, Range, WindowDimension
 from hlocc.hlo.dtypes import PRED, S32, S64
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
+from hlocc.hlo.patterns import ANNOTATION_TARGETS
 from hlocc.hlo.shapes import Shape, tuple_shape
 from hlocc.passes.expand.building import index, map_leaves, remade, take, write_along
 from hlocc.passes.expand.forms import sorted_with_positions
 from hlocc.passes.expand.refusals import DYNAMIC_OPERAND
 from hlocc.passes.expand.terms import Term
-from hlocc.passes.expand.wrappers import ANNOTATION_TARGETS
 
 Sizes = dict[int, Term]
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 from hlocc.hlo import ops
 from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.graph import Alias, Computation, Instruction, Module, aliased_leaves
+from hlocc.hlo.patterns import ANNOTATION_TARGETS
 from hlocc.hlo.shapes import Dims, Shape, tuple_shape
 from hlocc.passes.expand.bits import from_interleaved, interleaved
 from hlocc.passes.expand.building import TOKEN_ARRAY, map_leaves, remade, translate, zeros
 from hlocc.passes.expand.dynamic_shapes import TARGETS as DYNAMIC_TARGETS
 from hlocc.passes.expand.dynamic_shapes import as_dynamic, as_static
-from hlocc.passes.expand.wrappers import ANNOTATION_TARGETS
 
 BUILT_IN_TARGETS = ANNOTATION_TARGETS | DYNAMIC_TARGETS | {"TopK", "dce_sink"}
 

@@ -4,25 +4,11 @@ from __future__ import annotations
 
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Instruction
+from hlocc.hlo.patterns import ANNOTATION_TARGETS
 from hlocc.hlo.shapes import Shape
 from hlocc.passes.expand.building import build, zeros
 from hlocc.passes.expand.refusals import UNPARTITIONED
 from hlocc.passes.expand.registry import EXPANSIONS
-
-ANNOTATION_TARGETS = frozenset(
-    {
-        "Sharding",
-        "SPMDFullToShardShape",
-        "SPMDShardToFullShape",
-        "LayoutConstraint",
-        "MoveToDevice",
-        "MoveToHost",
-        "annotate_device_placement",
-        "xla.sdy.FuncResultSharding",
-        "xla.sdy.GlobalToLocalShape",
-        "xla.sdy.LocalToGlobalShape",
-    }
-)
 
 
 @EXPANSIONS.on("copy", "opt-barrier", "domain", "add-dependency", "async-update", "all-reduce-done")

@@ -1,0 +1,56 @@
+"""Modules that other people wrote or dumped compile, and give what XLA gives."""
+
+import functools
+
+import pytest
+from support import SHARED, needs_shared
+
+import hlocc
+from hlocc import hlo
+from hlocc.checking import engines
+from hlocc.checking.agreement import disagreement
+from hlocc.checking.arguments import random_arguments
+from hlocc.checking.cases import Case
+from hlocc.checking.child import Child, ChildError
+from hlocc.reference import evaluate_module, leaves
+
+pytestmark = needs_shared
+FILES = sorted(path.name for path in (SHARED / "hlo").glob("*.hlo"))
+LARGE = [name for name in FILES if name.startswith("dump_")]
+
+
+@functools.cache
+def modules_of(name):
+    return hlo.parse_all(hlo.read(SHARED / "hlo" / name))
+
+
+def compiled(module):
+    """None if it calls a GPU library, which is the one excuse."""
+    try:
+        return hlocc.compile(module, cache=False)
+    except hlocc.Error as error:
+        assert "GPU library" in error.message
+        return None
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name in LARGE)) for name in FILES])
+def test_compiles(name):
+    executables = [compiled(module) for module in modules_of(name)]
+    assert any(executables) or "llama" in name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FILES)
+def test_agrees_with_xla_or_else_the_evaluator(name):
+    for number, module in enumerate(modules_of(name)):
+        size = sum(leaf.bytes for parameter in module.entry.parameters for leaf in parameter.shape.leaves())
+        instructions = (each for computation in module.computations() for each in computation.instructions)
+        is_whole = all(each.attributes.get("literal", True) for each in instructions)
+        if size < 1e9 and is_whole and (executable := compiled(module)):
+            arguments = random_arguments(module)
+            try:
+                with Child(timeout=600) as child:  # XLA aborts on some
+                    expected = child.call(engines.run_xla, Case(hlo.to_text(module), arguments))
+            except ChildError:
+                expected = leaves(evaluate_module(module, arguments))
+            assert disagreement(tuple(leaves(executable(*arguments))), tuple(expected)) is None, number
