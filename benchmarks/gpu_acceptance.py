@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent
-CONFORMANCE = HERE.parent.parent / "shared" / "conformance" / "run.py"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+CONFORMANCE, COMPARE = SHARED / "conformance" / "run.py", SHARED / "bench" / "compare.py"
 GROUP_AIMS = {"": 2.0, "loops": 5.0, "fusion": 1.3, "indexing": 1.0, "contraction": 1.0, "models": 1.0}
 WORST_AIM, COMPILE_AIM, MAX_RATIO = 0.8, 2.0, 20.0
 UNREPEATABLE_IN_XLA = ("indexing/embedding_grad", "indexing/message_passing")  # XLA adds with atomics
@@ -29,14 +29,14 @@ def speed_misses(rows: list[dict]) -> list[str]:
 
 
 def main() -> int:
+    if not SHARED.is_dir():
+        sys.exit(f"the conformance cases and the comparison are not in {SHARED}")
     misses = []
-    if not CONFORMANCE.exists():
-        misses.append(f"the conformance cases did not run: there is no {CONFORMANCE}")
-    elif subprocess.run([sys.executable, CONFORMANCE, "--target", "cuda"]).returncode:
+    if subprocess.run([sys.executable, CONFORMANCE, "--target", "cuda"]).returncode:
         misses.append("some conformance cases failed")
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "rows.json"
-        subprocess.run([sys.executable, HERE / "compare.py", "--target", "cuda", "--scale", "32", "--json", report])
+        subprocess.run([sys.executable, COMPARE, "--target", "cuda", "--scale", "32", "--json", report])
         misses += speed_misses(json.loads(report.read_text())) if report.exists() else ["the comparison did not finish"]
     print("\n".join(misses) or "every aim is met")
     return bool(misses)

@@ -15,6 +15,7 @@ from hlocc.hlo.graph import Instruction
 from hlocc.hlo.patterns import free_dimensions, splat_value
 from hlocc.hlo.shapes import Dims, Shape
 from hlocc.index import flat
+from hlocc.index.expr import Expr
 from hlocc.machine import Machine
 
 LARGE = 1 << 23  # multiplications; fewer take about as long as a launch
@@ -67,7 +68,7 @@ def _as_matrix(factor: Instruction, groups: Sequence[Sequence[int]]) -> tuple[In
     """The array to pass for a factor. Groups of its dimensions make the batch, the rows and the columns."""
     sizes = [math.prod(factor.dims[d] for d in group) for group in groups]
     variables = [loop_variable(position, n) for position, n in enumerate(sizes)]
-    at = {}
+    at: dict[int, Expr] = {}
     for variable, group in zip(variables, groups, strict=True):
         at.update(zip(group, flat.unflatten(variable.expr, [factor.dims[d] for d in group]), strict=True))
     reads = [Read(factor, tuple(at[d] for d in range(factor.shape.rank)))]

@@ -122,7 +122,7 @@ class Scheduler:
             slots = {array: _slot(frame.buffers[array], swapped) for array in [*step.inputs, *step.outputs]}
             outputs = [slots[array] for array in step.outputs]
             if isinstance(step, Kernel):
-                works += self._tasks(step, slots)
+                works += self._tasks(step, slots) if step.outputs else ()
             elif step.instruction.opcode == "while":
                 works.append(self._repeat(step, _slot(frame.workspaces[step], swapped), outputs))
             elif step.instruction.opcode == "conditional":

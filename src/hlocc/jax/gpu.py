@@ -40,10 +40,12 @@ def on_gpu(jitted: Any, split: Split, options: Options) -> Callable[..., Any]:
 
 
 def _for_jax(value: Any) -> Any:
-    return jax.ShapeDtypeStruct(value.shape, value.dtype) if isinstance(value, DeviceArray) else value
+    if isinstance(value, DeviceArray):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)  # type: ignore[no-untyped-call]
+    return value
 
 
 def _for_hlocc(value: Any, type: Any) -> Any:
-    if jax.dtypes.issubdtype(type.dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(type.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(value)
     return value if isinstance(value, jax.Array | DeviceArray) else np.asarray(value, type.dtype)

@@ -91,7 +91,7 @@ class Libraries:
             for r, s in itertools.product(range(w.shape[1]), range(w.shape[2])):
                 taps = padded[:, r * tall :: down, s * wide :: across][:, :height, :width]
                 if is_gradient:
-                    total[:, r, s] = np.tensordot(y, taps, [(0, 1, 2)] * 2)
+                    total[:, r, s] = np.tensordot(y, taps, ((0, 1, 2), (0, 1, 2)))
                 else:
                     pairs = zip(np.split(taps, groups, 3), np.split(w[:, r, s], groups), strict=True)
                     total += np.concatenate([part @ weights.T for part, weights in pairs], 3)
