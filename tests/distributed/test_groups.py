@@ -115,5 +115,5 @@ def test_the_evaluator_says_when_devices_cannot_meet():
 def test_large_sharded_models_are_refused_only_for_their_gpu_libraries(name, devices):
     module = parsed(SHARED / "hlo" / f"{name}.hlo")
     assert grid_of(module).size == devices
-    with pytest.raises(hlocc.Error, match="te_fused_attn.*GPU library"):
+    with pytest.raises(hlocc.Error, match=r"te_fused_attn.*GPU library"):
         hlocc.compile(module, cache=False)

@@ -36,7 +36,7 @@ def new_target(callbacks: Sequence[Callback]) -> Any:
             _call(*known[config], operands, results)
         except BaseException as error:
             described = Error(f"error calling callback: {''.join(traceback.format_exception(error))}")
-            sites.failures.error = error if isinstance(error, KeyboardInterrupt) else described
+            sites.note_failure(error if isinstance(error, KeyboardInterrupt) else described)
             return 1
         return 0
 

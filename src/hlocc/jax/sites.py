@@ -32,27 +32,26 @@ class Site(NamedTuple):
     results: tuple[Shape, ...]
 
 
-class _Failures(threading.local):
-    """Why the last call on this thread failed. A program passes on only a status."""
-
-    error: BaseException | None = None
-    message: ctypes.Array[ctypes.c_char] | None = None
+# By thread. A `threading.local` would not do: on a device's thread, it lasts only as long as one call into Python.
+_failures: dict[int, BaseException] = {}
+_messages: dict[int, ctypes.Array[ctypes.c_char]] = {}
 
 
-failures = _Failures()
+def note_failure(error: BaseException) -> None:
+    """Keep why a call on this thread failed. A program passes on only a status."""
+    _failures[threading.get_ident()] = error
 
 
 def raise_failure() -> None:
     """If a callback or a handler is why this thread's program failed, raise its error."""
-    error, failures.error = failures.error, None
-    if error:
+    if error := _failures.pop(threading.get_ident(), None):
         raise error from None
 
 
 def lasting_message(text: str) -> int:
     """The address of a C string that lasts until this thread's next."""
-    failures.message = ctypes.create_string_buffer(text.encode(errors="replace"))
-    return ctypes.addressof(failures.message)
+    message = _messages[threading.get_ident()] = ctypes.create_string_buffer(text.encode(errors="replace"))
+    return ctypes.addressof(message)
 
 
 def is_site(instruction: Instruction) -> bool:

@@ -57,7 +57,7 @@ def _new_site(config: int, size: int) -> int | None:
     try:
         handler, decoded = handler_for(site.target), attributes.parse(site.attributes)
     except Error as error:
-        sites.failures.error = error
+        sites.note_failure(error)
         return None
     frame = frames.Frame(
         struct_size=frames.Frame.future.offset,  # handlers expect it to leave out the last field
@@ -108,7 +108,7 @@ def _api() -> int:
 
 
 def _error(message: str) -> int:
-    sites.failures.error = Error(message)
+    sites.note_failure(Error(message))
     return sites.lasting_message(message)
 
 
