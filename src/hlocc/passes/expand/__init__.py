@@ -12,7 +12,18 @@ from hlocc.hlo.devices import DEVICE_OPCODES
 from hlocc.hlo.dtypes import TOKEN
 from hlocc.hlo.graph import Module
 from hlocc.hlo.opcodes import ELEMENTWISE
-from hlocc.passes.expand import batch_norm, contractions, fft, higher_order, linear_algebra  # noqa: F401  (rules)
+from hlocc.passes.expand import (  # noqa: F401  (these register the rules)
+    batch_norm,
+    bits,
+    contractions,
+    fft,
+    forms,
+    higher_order,
+    linear_algebra,
+    random,
+    refusals,
+    wrappers,
+)
 from hlocc.passes.expand.collectives import lower_collectives
 from hlocc.passes.expand.complex_pairs import split_complex
 from hlocc.passes.expand.dynamic_shapes import NEED_SIZES, pad_to_bounds
