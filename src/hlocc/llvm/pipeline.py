@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -138,18 +139,24 @@ class _Queue:
         self._serve_natively = worker.functions().serve
         self._threads: list[threading.Thread] = []
         self._reader, self._writer = os.pipe()
+        for end in (self._reader, self._writer):  # after Ctrl-C, a worker may outlive `close`
+            weakref.finalize(self, os.close, end).atexit = False
         self.jobs: list[ctypes.Structure] = []
         self.unstarted = self._take_the_rest()
 
     def put(self, job: ctypes.Structure) -> None:
         self.jobs.append(job)
-        os.write(self._writer, ctypes.addressof(job).to_bytes(_POINTER_BYTES, sys.byteorder))
         is_tiny = len(self.jobs) == 1 and len(job.text) < _TINY_TEXT
         if len(self._threads) < self._max_workers and not is_tiny:
             thread = threading.Thread(target=self._serve, name="hlocc-llvm", daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # the process may have no more threads, so this one does the job
+                _run(ctypes.addressof(job), self._machine)
+                return
             host.keep_off_this_core(thread)
             self._threads.append(thread)
+        os.write(self._writer, ctypes.addressof(job).to_bytes(_POINTER_BYTES, sys.byteorder))
 
     def close(self) -> None:
         """Drop the jobs that nobody has begun, and wait for the others."""
@@ -157,8 +164,6 @@ class _Queue:
             pass
         for thread in self._threads:
             thread.join()
-        os.close(self._reader)
-        os.close(self._writer)
 
     def _take_the_rest(self) -> Iterator[int]:
         os.write(self._writer, bytes(_POINTER_BYTES * (self._max_workers + 1)))  # a null job stops each taker

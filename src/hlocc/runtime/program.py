@@ -114,7 +114,12 @@ class Program:
 
     def _leaves(self, arguments: Sequence[Any]) -> list[Array]:
         checked = check_arguments(self._signature.parameter_names, self._signature.parameters, arguments)
-        return list(map(arrays.laid_out, checked, self.parameters))
+        try:
+            return list(map(arrays.laid_out, checked, self.parameters))
+        except MemoryError:
+            raise OutOfMemoryError(
+                f"out of memory: the arguments of {self._signature.name} need dense copies"
+            ) from None
 
 
 def _leaf_table(parameters: list[Shape], results: list[Shape], signature: Signature) -> ctypes.Array[Any]:
