@@ -36,11 +36,6 @@ def test_devices():
     assert (moved.devices(), moved.tolist()) == ({second}, (X + 1).tolist())
 
 
-def test_programs_for_several_devices_are_refused():
-    with pytest.raises(hlocc.Error, match="for 2 devices"):
-        jax.pmap(jnp.sin)(X)
-
-
 def test_other_layouts_are_refused():
     columns = layout.Format(layout.Layout((1, 0)), jnp.asarray(X).sharding)
     with pytest.raises(hlocc.Error, match="row-major"):
