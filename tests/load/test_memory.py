@@ -1,6 +1,8 @@
 """Memory stays flat, and its lack is an error that a process survives."""
 
+import ctypes
 import gc
+import mmap
 import os
 import threading
 from unittest.mock import Mock
@@ -71,6 +73,24 @@ def test_allocations_that_fail():
         assert isinstance(caught.value, MemoryError)
         np.testing.assert_array_equal(small(X), -3 * X)
     np.testing.assert_array_equal(hlocc.compile(chain(1), cache=False)(X), 3 * X)
+
+
+@alone
+def test_code_loads_between_large_arrays():
+    """The only small gaps in the address space are 4 GB apart, beyond the reach of code to its own constants."""
+    libc, page, stride, gaps = ctypes.CDLL(None), mmap.PAGESIZE, 1 << 32, 64
+    libc.mmap.restype = ctypes.c_size_t
+
+    def reserve(size):
+        return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+
+    hlocc.compile(chain(1))
+    start = reserve(gaps * stride)
+    while reserve(page) > start:
+        pass
+    for number in range(gaps):
+        libc.munmap(ctypes.c_size_t(start + number * stride), ctypes.c_size_t(page))
+    np.testing.assert_allclose(hlocc.compile(entry("x = f32[4] parameter(0)", "y = tanh(x)"))(X), np.tanh(X), rtol=1e-6)
 
 
 @alone

@@ -45,4 +45,5 @@ def link_for_good(code: bytes, exports: Iterable[str], imports: Mapping[str, int
 def _jit() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps each section by itself, and aborts if a large array lies between code and its constants.
+    return llvm.create_lljit_compiler(use_jit_link=True)
