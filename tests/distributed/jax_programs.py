@@ -120,5 +120,5 @@ if __name__ == "__main__":
     for name in names:
         for number, x in enumerate(jax.tree.leaves(globals()[name]())):
             saved[f"{name} {number}"] = x
-            saved[f"{name} {number} shards"] = str([(s.device.id, s.index) for s in x.addressable_shards])
+            saved[f"{name} {number} shards"] = str([(s.device.id, s.index, s.data.shape) for s in x.addressable_shards])
     np.savez(path, **saved)

@@ -32,10 +32,10 @@ def _memory_stats(args: Any) -> None:
 def _optimized_program(args: Any) -> None:
     """JAX asks twice: for the size, and then for the bytes."""
     loaded, code = living[args.executable], Code.from_address(args.code)
-    if loaded.is_being_handed_over:  # jaxlib looks here for shardings, which one device does not need
+    # jaxlib looks here for shardings, which only a partitioned program has.
+    if loaded.is_being_handed_over and not loaded.program.partitioned_proto:
         raise UnsupportedError("the optimized program is only worked out for people to read")
     if not loaded.optimized_proto:
-        # JAX reads the shardings from it, and does so at every compile for several devices.
         module = loaded.program.partitioned_proto
         module = module or _hlo.hlo_module_from_text(loaded.program.optimized_hlo()).as_serialized_hlo_module_proto()
         config = _field(1, _read_field(module, _PROGRAM_SHAPE_FIELD))
