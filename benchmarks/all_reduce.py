@@ -13,7 +13,7 @@ import hlocc
 
 WORLD = MPI.COMM_WORLD
 SIZES = (1, 1 << 8, 1 << 12, 1 << 16, 1 << 20, 1 << 23)  # floats
-ROUNDS = 31
+ROUNDS = 11
 ROUND_SECONDS = 0.01
 
 PROGRAM = """
