@@ -171,6 +171,14 @@ def test_wrong_arguments_are_named(gpu):
         double()
 
 
+def test_tuples_may_mix_host_and_device_arrays(gpu):
+    text = """e { t = (f32[3,400], f32[3,400]{0,1}) parameter(0) x = f32[3,400] get-tuple-element(t), index=0
+        y = f32[3,400]{0,1} get-tuple-element(t), index=1 ROOT z = f32[3,400] subtract(x, y) }"""
+    subtract = hlocc.compile(text, "cuda")
+    for pair in [(to_device(X), -X), [X, to_device(-X)]]:
+        np.testing.assert_array_equal(subtract(pair), 2 * X)
+
+
 def test_calls_from_several_threads(gpu):
     double, results = hlocc.compile(DOUBLE, "cuda"), {}
     threads = [threading.Thread(target=lambda k=k: results.update({k: double(X + k)})) for k in range(4)]

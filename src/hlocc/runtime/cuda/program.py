@@ -57,7 +57,7 @@ class GpuProgram:
     def _call(self, *arguments: Any, donate: Iterable[int] | None = None) -> Any:
         device, launcher, constants = self._loaded = self._loaded or self._load()
         with device.entered():
-            borrowed: dict[int, DeviceArray] = {}  # by the id of its stand-in
+            borrowed: list[DeviceArray] = []
             try:
                 leaves = self._leaves(device, arguments, borrowed)
                 results = self._new_results(device, leaves, donate)
@@ -65,30 +65,39 @@ class GpuProgram:
                 given, made = (tuple([array.address for array in each]) for each in (leaves, results))
                 launcher.run(Addresses(given, made, constants.address, arena.address))
             finally:
-                if foreign := [x.owner for x in borrowed.values() if not isinstance(x.owner, Allocation)]:
+                if foreign := [x.owner for x in borrowed if not isinstance(x.owner, Allocation)]:
                     device.keep_until_done(foreign)
         return arrays.nest(self._signature.result, iter(results))
 
-    def _leaves(self, device: Device, arguments: Sequence[Any], borrowed: dict[int, DeviceArray]) -> list[DeviceArray]:
+    def _leaves(self, device: Device, arguments: Sequence[Any], borrowed: list[DeviceArray]) -> list[DeviceArray]:
+        """Adds to `borrowed` the arguments that are on the GPU already."""
         names, shapes = self._signature.parameter_names, self._signature.parameters
 
-        def checkable(number: int, shape: Shape, value: Any) -> Any:
+        def borrow(number: int, shape: Shape, value: Any) -> Any:
             if shape.is_tuple and isinstance(value, tuple | list) and len(value) == len(shape.elements):
-                return [checkable(number, *pair) for pair in zip(shape.elements, value, strict=True)]
+                return tuple(borrow(number, *pair) for pair in zip(shape.elements, value, strict=True))
             try:
                 array = DeviceArray.borrow(device, value)
             except (BufferError, RuntimeError, TypeError, ValueError) as error:
                 raise ArgumentError(f"parameter {number} ({names[number]}) cannot be read: {error}") from None
-            if array is None:
-                return value
-            borrowed[id(stand_in := array.stand_in())] = array
-            return stand_in
+            borrowed.extend([array] if array else [])
+            return array or value
+
+        def checkable(value: Any) -> Any:
+            if isinstance(value, DeviceArray):
+                by_stand_in[id(stand_in := value.stand_in())] = value
+                return stand_in
+            return tuple(map(checkable, value)) if isinstance(value, tuple) else value
 
         if len(arguments) == len(shapes):
-            arguments = [checkable(k, *pair) for k, pair in enumerate(zip(shapes, arguments, strict=True))]
+            arguments = [borrow(k, *pair) for k, pair in enumerate(zip(shapes, arguments, strict=True))]
+            if all(isinstance(x, DeviceArray) and x.hlo_shape == s for x, s in zip(arguments, shapes, strict=True)):
+                return list(map(DeviceArray.laid_out, arguments, shapes))
+        by_stand_in: dict[int, DeviceArray] = {}
+        checked = check_arguments(names, shapes, list(map(checkable, arguments)))
         return [
-            borrowed[id(array)].laid_out(shape) if id(array) in borrowed else DeviceArray.upload(device, array, shape)
-            for array, shape in zip(check_arguments(names, shapes, arguments), self._parameters, strict=True)
+            by_stand_in[id(x)].laid_out(shape) if id(x) in by_stand_in else DeviceArray.upload(device, x, shape)
+            for x, shape in zip(checked, self._parameters, strict=True)
         ]
 
     def _new_results(
