@@ -39,6 +39,7 @@ def test_beyond_a_limit_is_refused_at_once(tmp_path):
         tmp_path / "large.hlo",
         extremes.high_rank(limits.MAX_RANK + 1, 0),
         on_a_huge_array(size=1 << 60),
+        entry("x = s8[<=4,1000000000] parameter(0)"),
         extremes.doubling_concatenates(60),
         extremes.nested_tuples(5000),
         entry(f"x = {'(' * 100_000}{')' * 100_000} parameter(0)"),

@@ -157,7 +157,7 @@ class Scanner:
         dynamic = tuple([d for d, size in enumerate(sizes) if "<" in size])
         if dtype is TOKEN and dims:
             raise ParseError("a token has no dimensions", self.span(*head.span(1)))
-        check_array_limits(dims, self.span(*head.span(1)))
+        check_array_limits(dims, dynamic, self.span(*head.span(1)))
         return Shape(dtype, dims, None if head["order"] is None else self._layout(head, len(dims)), (), dynamic)
 
     def _bad_dimensions(self, start: int) -> Error:
