@@ -109,7 +109,8 @@ class _Staged:
                 spans = spans_of(stage, [*self.free, *self.summed], cuts)
                 passed_on = self._add_scratch(block, stage, spans)
                 emit_nest(block, stage, spans, is_later if kernel.accumulates(stage) else None)
-                if passed_on or (is_later and stage is kernel.stages[-1]):
+                # Without a grid, a later stage may overwrite what this one reads. The next tile reuses the scratch.
+                if is_later if stage is kernel.stages[-1] else passed_on or not kernel.grid:
                     barrier(b)
                 for array in passed_on:
                     block.views[array] = block.views[array]._replace(pointer=b.settle(block.views[array].pointer))
