@@ -7,6 +7,7 @@ imports, so it has the start of the back end, tracing, compiling and one run. Th
 """
 
 import argparse
+import compileall
 import json
 import os
 import runpy
@@ -15,6 +16,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import hlocc
 
 EXAMPLES = {path.stem: path for path in sorted((Path(__file__).parent.parent / "examples" / "clients").glob("*.py"))}
 LEAST_RUNS, LEAST_SECONDS = 3, 0.5
@@ -59,6 +62,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(EXAMPLES):
         parser.error(f"no example is named {', '.join(sorted(unknown))}")
 
+    compileall.compile_dir(Path(hlocc.__file__).parent, quiet=1)  # pip does, but not for an editable install
     print("| client | first result, XLA | hlocc | ratio | steady state, XLA | hlocc | ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     ratios = []

@@ -26,12 +26,24 @@ def loop(body):
     return lambda x, n: lax.fori_loop(1, n, body, x)
 
 
+def either_row(i, x):
+    return lax.cond(i % 2 == 0, lambda: x.at[i].add(1), lambda: x.at[i + 1].add(2))
+
+
 IN_PLACE = {
     "row update": loop(lambda i, x: x.at[i].set(x[i - 1] + 1)),
     "scatter": loop(lambda i, x: x.at[jnp.array([i, 2 * i])].add(1)),
     "elementwise": loop(lambda i, x: jnp.minimum(x + 1, 9)),
     "stencil, by swapping": loop(lambda i, x: jnp.maximum(jnp.roll(x, 1, 0), jnp.roll(x, 1, 1)) - 1),
     "update in a branch": loop(lambda i, x: lax.cond(i % 2 == 0, lambda x: x.at[i].set(7.0), lambda x: x, x)),
+    "exchange of rows": loop(lambda i, x: x.at[i].set(x[2 * i]).at[2 * i].set(x[i])),
+    "old row, used after a branch": loop(
+        lambda i, x: lax.cond(i % 2 == 0, lambda x: x.at[i].set(7.0), lambda x: x, x).at[2 * i].add(x[i])
+    ),
+    "old row, used after a loop": loop(
+        lambda i, x: lax.fori_loop(0, i, lambda j, x: x.at[i, j].add(1), x).at[2 * i].add(x[i])
+    ),
+    "branches in branches": loop(lambda i, x: lax.cond(i > 2, either_row, either_row, i, x)),
     "inner loop": loop(lambda i, x: lax.fori_loop(0, i, lambda j, x: x.at[i, j].add(1), x)),
 }
 

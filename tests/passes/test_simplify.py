@@ -88,3 +88,15 @@ def test_unused_loop_state_is_dropped():
         return lax.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, jnp.sin(s[1]), s[2] + 1), (0, x, x))[2]
 
     assert "sine" not in opcodes(function, normal(9), np.int32(3))
+
+
+@pytest.mark.parametrize("pattern", ["ik,jk->ij", "bik,bjk->bij"])
+def test_a_product_and_its_transpose_are_one_dot(pattern):
+    def both(x, y):
+        product = jnp.einsum(pattern, x, y)
+        return -product, jnp.swapaxes(product, -1, -2) + 1
+
+    batch = (2,) * pattern.startswith("b")
+    arguments = whole_numbers(*batch, 40, 9), whole_numbers(*batch, 5, 9)
+    assert opcodes(both, *arguments).count("dot") == 1
+    check(both, *arguments)

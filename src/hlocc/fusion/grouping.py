@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlocc.fusion import cost, grid
+from hlocc.fusion import cost, grid, hazards
 from hlocc.fusion.groups import Group, Order
 from hlocc.fusion.kernel import Axis, Kernel
 from hlocc.fusion.placement import panel_width
@@ -62,6 +62,10 @@ class Grouping:
                     self.group[writer[array][0]].consumers.add(self.group[stage])
                 if stage.points == array.size and array.shape.bytes > machine.l1_bytes:
                     readers.setdefault(array, []).append((stage, at))
+        effects = [(stage, stage.next_effect) for stage in stages if stage.next_effect]
+        for earlier, later in [*hazards.reads_and_updates(stages), *effects]:
+            self.group[later].producers.add(self.group[earlier])
+            self.group[earlier].consumers.add(self.group[later])
         siblings = [Link(array, *pair) for array, both in readers.items() for pair in itertools.pairwise(both)]
         self.links = sorted(itertools.chain(*self.inputs.values()), key=self._traffic, reverse=True) + siblings
         self.refused: dict[tuple[Group, Group], str] = {}

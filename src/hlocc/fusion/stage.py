@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -56,6 +56,8 @@ class Stage:
     conditions: set[Expr] = field(default_factory=set)  # that pads and concatenations test
     counters: set[Expr] = field(default_factory=set)  # that iotas turn into values
     overwrites: tuple[Instruction, ...] = ()  # arrays that become the outputs, updated in place
+    destroys: Sequence[Instruction] = ()  # those, and the arrays that a loop or branch may update in place
+    next_effect: Stage | None = None  # which must run after this one, whatever it reads
     size: int = 0  # instructions to emit for one element
     level: int = 0  # a stage reads only from stages of a higher level
     merged_into: Stage | None = None

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hlocc.fusion import cost, indexing
+from hlocc.fusion import cost, hazards, indexing
 from hlocc.fusion.indexing import PIECEWISE, Read
 from hlocc.fusion.stage import Elements, Kind, Root, Stage, hero_stage, loop_stage, storage
 from hlocc.hlo.graph import Computation, Instruction
@@ -80,11 +80,17 @@ class _Staging:
     def __init__(self, computation: Computation, elements: Elements) -> None:
         self.instructions = computation.instructions
         self.elements = elements
-        self.order = {instruction: k for k, instruction in enumerate(self.instructions)}
         self.generated = {instruction for instruction in self.instructions if has_generator(instruction)}
+        self.destroys = {x: hazards.may_overwrite(x, elements) for x in self.instructions if x not in self.generated}
+        destroyed = {array for arrays in self.destroys.values() for array in arrays}
+        if destroyed and any(hazards.source_of_small_read(x) in destroyed for x in self.generated):
+            self.instructions = hazards.updates_last(self.instructions, lambda x: bool(self.destroys.get(x)))
+        self.destroyer: dict[Instruction | None, Stage] = {}
+        self.order = {instruction: k for k, instruction in enumerate(self.instructions)}
         self.light = self._light_instructions()
         self.uses: dict[Instruction, list[Use]] = {}
         self.stages: list[Stage] = []
+        self.next_effect: Stage | None = None
         # Arrays that are needed whole, in memory, and the least level that may write each.
         self.required = dict.fromkeys(results_of(computation, elements), 0)
 
@@ -146,6 +152,11 @@ class _Staging:
             return  # it lies in a part of a concatenation that is sliced away
         stage, needs = hero_stage(hero, outputs)
         self.stages.append(stage)
+        if hero.has_effect:
+            stage.next_effect, self.next_effect = self.next_effect, stage
+            stage.level = stage.next_effect.level + 1 if stage.next_effect else 0
+        stage.destroys = self.destroys[hero]
+        self.destroyer.update(dict.fromkeys(stage.destroys, stage))
         for output in outputs:
             uses = self._take_uses(output)
             stage.level = max(stage.level, self._level_above(output, uses))
@@ -172,6 +183,9 @@ class _Staging:
 
     def _place(self, instruction: Instruction) -> None:
         uses = self._take_uses(instruction)
+        update = self.destroyer.get(hazards.source_of_small_read(instruction))
+        if update and (instruction in self.required or any(use.stage.level <= update.level for use in uses)):
+            self._require(instruction, update.level + 1)
         is_required = instruction in self.required or instruction.opcode == "copy"
         why_stored = "it is needed whole, in memory" if is_required else self._why_not_inline(instruction, uses)
         if is_free(instruction) or not why_stored:

@@ -239,17 +239,9 @@ class _Assigner:
 
     def _conditional(self, number: int, step: Control) -> None:
         """A result takes over an operand that some branch passes on, or updates in place."""
-        operands = iter(step.inputs[1:])
-        arguments = [[next(operands) for _ in branch.parameters] for branch in step.plans]
-        sources = [
-            dict(zip(branch.parameters, given, strict=True))
-            for branch, given in zip(step.plans, arguments, strict=True)
-        ]
-        origins = [_origins(branch) for branch in step.plans]
-        targets = []
-        for k, output in enumerate(step.outputs):
-            passed = (source.get(origin[k]) for source, origin in zip(sources, origins, strict=True))
-            old = next((x for x in passed if x and self._is_spent(number, x)), None)
+        arguments, targets = _arguments(step), []
+        for output, passed in _passed_on(step).items():
+            old = next((x for x in passed if self._is_spent(number, x)), None)
             is_single = old and all(given.count(old) <= 1 for given in arguments)
             targets.append(self._define(number, output, self._buffer(old) if old and is_single else None))
         for branch, given in zip(step.plans, arguments, strict=True):
@@ -296,15 +288,30 @@ def _operands(step: Step) -> list[Instruction]:
     return [*step.inputs, *step.overwrites.values()] if isinstance(step, Kernel) else step.inputs
 
 
+def _arguments(conditional: Control) -> list[list[Instruction]]:
+    operands = iter(conditional.inputs[1:])
+    return [[next(operands) for _ in branch.parameters] for branch in conditional.plans]
+
+
+def _passed_on(conditional: Control) -> dict[Instruction, list[Instruction]]:
+    """For each result of a conditional, the operands that its branches make it from in place."""
+    passed: dict[Instruction, list[Instruction]] = {output: [] for output in conditional.outputs}
+    for branch, given in zip(conditional.plans, _arguments(conditional), strict=True):
+        operand = dict(zip(branch.parameters, given, strict=True))
+        for output, origin in zip(conditional.outputs, _origins(branch), strict=True):
+            passed[output] += [operand[origin]] if origin in operand else []
+    return passed
+
+
 def _origins(plan: Plan) -> list[Instruction]:
     """For each result, the value that a chain of updates in place starts from."""
     origin: dict[Instruction, Instruction] = {}
     for step in plan.steps:
-        is_loop = isinstance(step, Control) and step.instruction.opcode == "while"
-        pairs = (
-            step.overwrites.items()
-            if isinstance(step, Kernel)
-            else zip(step.outputs, step.inputs if is_loop else (), strict=False)
-        )
-        origin.update({new: origin.get(old, old) for new, old in pairs})
+        if isinstance(step, Kernel):
+            starts = step.overwrites
+        elif step.instruction.opcode == "conditional":
+            starts = {output: passed[0] for output, passed in _passed_on(step).items() if passed}
+        else:
+            starts = dict(zip(step.outputs, step.inputs, strict=True)) if step.instruction.opcode == "while" else {}
+        origin.update({new: origin.get(old, old) for new, old in starts.items()})
     return [origin.get(result, result) for result in plan.results]

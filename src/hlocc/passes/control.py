@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -122,6 +123,10 @@ class Loop:
         """The slots that the body passes on as they are, with their values."""
         rows = zip(self.slots, self.body.results, self.initial, strict=True)
         return {slot: value for slot, result, value in rows if result is slot}
+
+    def use_counts(self) -> Counter[Instruction]:
+        roots = [*self.test.roots, *self.body.roots]
+        return Counter([*roots, *(operand for each in post_order(roots) for operand in each.operands)])
 
     def close(
         self, kept: Sequence[int], changes: dict[Instruction, Instruction]

@@ -16,13 +16,15 @@ from hlocc.passes.rewrite import RuleSet
 
 IDIOMS = RuleSet()
 
+MAX_CHAINED_UPDATES = 8
+
 
 def _map(computation: Computation, arrays: Sequence[Instruction]) -> Instruction:
     attributes = {"dimensions": tuple(range(arrays[0].shape.rank)), "to_apply": computation}
     return Instruction("map", Shape(computation.root.dtype, arrays[0].dims), arrays, attributes)
 
 
-def _window_dims(scatter: Instruction) -> list[int]:
+def window_dims(scatter: Instruction) -> list[int]:
     """The size of a scatter's window along each dimension of its operand."""
     dropped = (*scatter["inserted_window_dims"], *scatter["input_batching_dims"])
     sizes = (scatter.operands[-1].dims[d] for d in scatter["update_window_dims"])
@@ -35,7 +37,7 @@ def scatter_one_known_window(scatter: Instruction) -> Instruction | None:
     moved = scatter["scatter_dims_to_operand_dims"]
     if scatter.shape.is_tuple or scatter["input_batching_dims"] or scatter.operands[1].size != len(moved):
         return None
-    (target, indices, updates), window = scatter.operands, _window_dims(scatter)
+    (target, indices, updates), window = scatter.operands, window_dims(scatter)
     if (known := known_value(indices)) is None or math.prod(window) != updates.size:
         return None
     corner = dict(zip(moved, map(int, known.flat), strict=True))
@@ -64,12 +66,25 @@ def scatter_one_element_per_row(scatter: Instruction) -> Instruction | None:
     return ops.select(is_hit, _map(scatter["to_apply"], [target, update]), target)
 
 
+def _is_update_of(new: Instruction, old: Instruction) -> bool:
+    for _ in range(MAX_CHAINED_UPDATES):
+        if new.opcode not in ("dynamic-update-slice", "scatter"):
+            break
+        if (new := new.operands[0]) is old:
+            return True
+    return False
+
+
 @IDIOMS.on("select")
 def select_within_the_update(select: Instruction) -> Instruction | None:
     """select(p, update(x), x) -> update(x) with p applied to the part that changes. vmap of a loop writes this."""
     condition, new, old = select.operands
-    if new.opcode not in ("dynamic-update-slice", "scatter") or new.operands[0] is not old:
+    if _is_update_of(old, new):
+        return ops.select(ops.elementwise("not", condition), old, new)
+    if not _is_update_of(new, old):
         return None
+    if new.operands[0] is not old:  # the earlier updates of a chain go first
+        old = ops.select(condition, new.operands[0], old)
     if new.opcode == "dynamic-update-slice":
         _, update, *starts = new.operands
         is_new, before = (ops.dynamic_slice(x, starts, update.dims) for x in (condition, old))

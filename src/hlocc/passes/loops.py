@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container
 
 from hlocc.hlo import ops
@@ -18,6 +17,7 @@ from hlocc.passes.control import (
     slots_for,
     with_bodies,
 )
+from hlocc.passes.sparse_sums import add_sparse_sums_in_place
 
 MAX_UNROLLED_TRIPS = 8
 MAX_UNROLLED_SIZE = 500
@@ -61,10 +61,12 @@ def _tidy_loop(old: Instruction, used: set[int] | None, is_in_loop: bool) -> tup
             values = loop.body.substituted(dict(zip(loop.slots, values, strict=True))).results
         return old, ops.nest(old.shape, values)
 
+    asked = [slot for k, slot in enumerate(loop.slots) if used is None or k in used]
+    add_sparse_sums_in_place(loop, trips)
     for k in _overwritten_slots(loop, trips):
         loop.initial[k] = ops.undefined(loop.slots[k].dtype, loop.slots[k].dims)
     unchanged, numbers = loop.unchanged, {slot: k for k, slot in enumerate(loop.slots)}
-    wanted = [slot for k, slot in enumerate(loop.slots) if (used is None or k in used) and slot not in unchanged]
+    wanted = [slot for slot in asked if slot not in unchanged]
     live, pending = set(), [*loop.test.roots, *loop.body.effects, *wanted]
     while pending:
         if (instruction := pending.pop()) not in live:
@@ -99,8 +101,7 @@ def _overwritten_slots(loop: Loop, trips: int | None) -> list[int]:
     counter = loop.test.results[0].operands[0]
     if splat_value(loop.initial[loop.slots.index(counter)]) != 0:
         return []
-    roots = [*loop.test.roots, *loop.body.roots]
-    uses = Counter([*roots, *(operand for each in post_order(roots) for operand in each.operands)])
+    uses = loop.use_counts()
     return [
         k
         for k, (slot, new) in enumerate(zip(loop.slots, loop.body.results, strict=True))

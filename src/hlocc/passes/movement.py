@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Padding, Range
-from hlocc.hlo.graph import Instruction
+from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import REARRANGEMENTS, free_dimensions, splat_value
 from hlocc.hlo.shapes import Shape
+from hlocc.passes.control import edited, has_control_flow, with_bodies
 from hlocc.passes.rewrite import RuleSet
 
 MOVEMENT = RuleSet()
@@ -91,16 +92,45 @@ def merge_transposes(transpose: Instruction) -> Instruction | None:
     return ops.reshape(source, transpose.dims) if long == sorted(long) else None
 
 
+def _swapped_order(dot: Instruction) -> tuple[int, ...]:
+    batch = len(dot["lhs_batch_dims"])
+    split = batch + len(free_dimensions(dot, "lhs"))
+    return *range(batch), *range(split, dot.shape.rank), *range(batch, split)
+
+
 def _swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None:
     """(A B)^T is the same dot with its operands exchanged."""
-    batch, rank = len(dot["lhs_batch_dims"]), len(order)
-    split = batch + len(free_dimensions(dot, "lhs"))
-    if order != (*range(batch), *range(split, rank), *range(batch, split)):
+    if order != _swapped_order(dot):
         return None
     sides = [("lhs", "rhs"), ("rhs", "lhs")]
     exchanged = {f"{a}_{role}_dims": dot[f"{b}_{role}_dims"] for a, b in sides for role in ("batch", "contracting")}
     shape = Shape(dot.dtype, tuple(dot.dims[d] for d in order))
     return Instruction("dot", shape, dot.operands[::-1], {**dot.attributes, **exchanged}, dot.origin)
+
+
+def share_swapped_dots(computation: Computation) -> Computation:
+    """Where both A B and its transpose are used, compute only the one with longer rows."""
+
+    def key(dot: Instruction) -> Hashable:
+        return dot.shape, dot.operands, frozenset(dot.attributes.items())
+
+    dots = {key(each): each for each in computation.instructions if each.opcode == "dot"}
+    rows: dict[Instruction, Instruction] = {}  # the dot to compute, for each of a pair
+    for dot in dots.values():
+        swapped = _swapped_dot(dot, _swapped_order(dot))
+        if swapped and (twin := dots.get(key(swapped), dot)) is not dot and dot not in rows:
+            rows[dot] = rows[twin] = max(dot, twin, key=lambda each: each.dims[-1:])
+    if not (rows or has_control_flow(computation)):
+        return computation
+    computed: dict[Instruction, Instruction] = {}
+
+    def edit(old: Instruction, new: Instruction) -> Instruction:
+        if not (kept := rows.get(old)):
+            return with_bodies(new, share_swapped_dots)
+        new = computed.setdefault(kept, new if old is kept else kept.with_operands(new.operands[::-1]))
+        return new if old is kept else ops.transpose(new, _swapped_order(kept))
+
+    return edited(computation, edit)
 
 
 @MOVEMENT.on("slice")

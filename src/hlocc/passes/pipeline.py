@@ -17,7 +17,7 @@ from hlocc.passes.convolutions import CONVOLUTIONS
 from hlocc.passes.expand import EXPANSIONS, physical_entry, prepare
 from hlocc.passes.idioms import IDIOMS
 from hlocc.passes.loops import tidy_control_flow
-from hlocc.passes.movement import MOVEMENT
+from hlocc.passes.movement import MOVEMENT, share_swapped_dots
 from hlocc.passes.rewrite import RuleSet, rewrite_module
 from hlocc.passes.sorting import mark_extents_read
 
@@ -55,4 +55,5 @@ def optimize(module: Module, runner: Runner | None = None) -> Module:
     if has_control_flow(module.entry):
         module = run.on_entry("tidy-control-flow", tidy_control_flow, module)
         module = run.on_module("simplify", simplify, module)
+    module = run.on_entry("share-swapped-dots", share_swapped_dots, module)
     return run.on_entry("mark-extents-read", mark_extents_read, module)
