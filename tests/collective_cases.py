@@ -161,6 +161,17 @@ CASES = {
         ],
         LOOP,
     ),
+    # Were the two products one kernel, it would have to run both before the first exchange and after the second.
+    "fusion across exchanges": module_text(
+        "replica_count=4",
+        ["x = f32[64,600]", "y = f32[64,600]"],
+        [
+            "before = f32[64,600] multiply(x, x)",
+            "r0 = f32[64,600] all-reduce(before), to_apply=add_f32",
+            "total = f32[64,600] all-reduce(y), to_apply=add_f32",
+            "r1 = f32[64,600] multiply(x, total)",
+        ],
+    ),
     "ragged": module_text(
         "replica_count=4",
         ["x = f32[12,2]", "y = f32[14,2]", "a = s32[4]", "n = s32[4]", "b = s32[4]"],
