@@ -125,3 +125,25 @@ def test_a_sum_that_is_sliced_away_is_not_computed():
     x = whole_numbers(900, 900)
     assert len(kernels(compilation(text_of(function, x)).plan)) == 1
     check(function, x)
+
+
+@pytest.mark.parametrize("rows", [3, 14])
+def test_a_scan_reads_stacked_weights_where_they_lie(rows):
+    def layers(x, stacked):
+        return jax.lax.scan(lambda x, weights: (jnp.sign(x @ weights), None), x, stacked)[0]
+
+    arguments = whole_numbers(rows, 200), whole_numbers(9, 200, 200)
+    written = [output for kernel in kernels(compilation(text_of(layers, *arguments)).plan) for output in kernel.outputs]
+    assert max(output.size for output in written) == rows * 200
+    check(layers, *arguments)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_few_rows_read_large_weights_in_long_runs(rows):
+    def mlp(x, up, down):
+        return jnp.sign(x @ up) @ down
+
+    arguments = whole_numbers(rows, 400), whole_numbers(400, 3072), whole_numbers(3072, 400)
+    axes = [axis for kernel in kernels(compilation(text_of(mlp, *arguments)).plan) for axis in kernel.grid]
+    assert next(axis.tile for axis in axes if axis.extent == 3072) >= 512
+    check(mlp, *arguments)

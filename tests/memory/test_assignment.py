@@ -43,6 +43,9 @@ IN_PLACE = {
     "old row, used after a loop": loop(
         lambda i, x: lax.fori_loop(0, i, lambda j, x: x.at[i, j].add(1), x).at[2 * i].add(x[i])
     ),
+    "read in a branch": lambda x, n: lax.fori_loop(
+        1, n, lambda i, c: (c[0].at[i].set(c[1]), lax.cond(i > 2, lambda: c[0][i], lambda: c[0][i + 1])), (x, x[0])
+    ),
     "branches in branches": loop(lambda i, x: lax.cond(i > 2, either_row, either_row, i, x)),
     "inner loop": loop(lambda i, x: lax.fori_loop(0, i, lambda j, x: x.at[i, j].add(1), x)),
 }

@@ -41,6 +41,7 @@ SPARSE = {
     "gradient of a gather with repeats": gradient_of(lambda x, i: (x[i // jnp.arange(1, 5)] * 0.3).sum(0)),
     "sum onto an argument": scan_of(lambda x, i: x + jnp.zeros_like(x).at[i].add(0.3)),
     "update unless": scan_of(lambda x, i: jnp.where(i > 5, x, x.at[i].add(1))),
+    "one update or another": scan_of(lambda x, i: jnp.where(i > 5, x.at[i].add(x[1]), x.at[1].set(x[i % 9]))),
     "two updates if": scan_of(lambda x, i: jnp.where(i > 5, x.at[i].add(1).at[i + 1].set(2), x)),
 }
 

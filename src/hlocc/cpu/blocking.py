@@ -7,11 +7,12 @@ import math
 
 from hlocc.cpu.space import Axis, Space
 from hlocc.cpu.tile import Tile
+from hlocc.fusion.grid import STREAMED_REUSE
 from hlocc.fusion.packing import panel_vectors, vector_factor
 from hlocc.fusion.placement import panel_width
 
 DEPTH = 384  # terms that one pass takes: a panel that deep about fills L1
-STREAMED_DEPTH = 32  # the same where a large operand is read once, as it lies: the prefetcher follows few streams
+STREAMED_DEPTH = 12  # the same where a large operand is read once, as it lies: the prefetcher follows few streams
 
 
 def plan_contraction(tile: Tile, space: Space) -> list[Axis] | None:
@@ -43,8 +44,10 @@ def plan_contraction(tile: Tile, space: Space) -> list[Axis] | None:
     if jammed:
         jammed.jam = height
         rows = [*(axis for axis in rows if axis is not jammed), jammed]
+    is_read_once = not batch and tile.stage.points <= STREAMED_REUSE * factor.array.size
+    is_far = is_read_once and factor.array.shape.bytes > machine.l2_bytes  # however little of it one tile reads
     span = max((space.reach(position, reduced) for position in columns), default=0) * root.instruction.dtype.bytes
-    is_streamed = not panel and span > machine.l2_bytes and vector.extent > 2 * vector.lanes
+    is_streamed = not panel and (is_far or span > machine.l2_bytes) and vector.extent > 2 * vector.lanes
     depth = STREAMED_DEPTH if is_streamed else DEPTH
     if space.terms > depth * 3 // 2:
         passes = min(reduced[0].extent, math.ceil(space.terms / depth))

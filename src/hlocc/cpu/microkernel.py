@@ -25,6 +25,7 @@ from hlocc.kernel.shuffles import pair_products
 
 MIN_CYCLES = 500  # for each call
 ROWS_PER_POINTER = 3  # x86 can address base, base + stride and base + 2 * stride
+_ADDRESSING = REARRANGEMENTS | {"dynamic-slice", "constant"}  # these only say where a factor lies
 
 
 def emit_contraction(tile: Tile) -> None:
@@ -62,7 +63,7 @@ class _Calls:
             and len(self.reduced) in (1, 2)
             and terms * self.rows.extent * self.vector.lanes >= 2 * MIN_CYCLES * self.tile.width
             and self.product.dtype in (F32, F64, S32)
-            and all(member.opcode in REARRANGEMENTS for member in self.tile.stage.members)
+            and all(member.opcode in _ADDRESSING for member in self.tile.stage.members)
             and [self._lane_stride(access) for access in self.accesses] == [0, 1, 1]
             and all(access.position.stride(axis.variable) is not None for access in self.accesses for axis in stepped)
         )

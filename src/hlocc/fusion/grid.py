@@ -16,6 +16,9 @@ from hlocc.machine import Machine
 
 MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to keep its own copy
 MIN_RUN = 256  # elements in a row, for the prefetcher's sake
+STREAMED_RUN = 512  # the same, where waiting for memory is all that a stage does
+STREAMED_BYTES = 1 << 22
+STREAMED_REUSE = 16  # uses of each element
 MIN_TRANSPOSED = 32
 # Each tile of a contraction's rows reads all of the other operand, so the further away that is, the more rows.
 CONTRACTION_ROWS = {1 << 17: 12, 1 << 21: 32, 1 << 24: 64, 1 << 63: 128}  # by its bytes
@@ -47,7 +50,22 @@ def least_tile(stage: Stage, position: int) -> int:
     return stage.least_tiles[position]
 
 
+def _is_streamed_along(stage: Stage, position: int) -> bool:
+    """Whether a loop runs along the rows of a large matrix that is summed over with little work for each element."""
+    variable = stage.variables[position]
+    return position not in stage.reduced and any(
+        array.shape.bytes >= STREAMED_BYTES
+        and not array.shape.layout
+        and array.size * STREAMED_REUSE >= stage.points
+        and variable in at[-1].variables
+        and any(stage.variables[p] in variables_of(at) for p in stage.reduced)
+        for array, at in stage.loads
+    )
+
+
 def _least_tile(stage: Stage, position: int) -> int:
+    if _is_streamed_along(stage, position):
+        return STREAMED_RUN
     if stage.kind is Kind.CONTRACTION:
         return _least_contraction_tile(stage, position)
     if stage.kind is Kind.SORT and max((stage.dims[p] for p in stage.whole), default=1) <= MIN_RUN:

@@ -36,6 +36,8 @@ def may_overwrite(hero: Instruction, elements: Elements) -> list[Instruction]:
         case "conditional":
             shapes = set(hero.shape.leaves())
             arrays = [x for operand in hero.operands[1:] for x in operand.operands if x.shape in shapes]
+        case "custom-call" if hero["output_to_operand_aliasing"]:
+            arrays = list(hero.operands)
         case _:
             return []
     return [storage(array) for array in arrays]

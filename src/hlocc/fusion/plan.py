@@ -98,7 +98,8 @@ def _in_order(kernels: list[Kernel], needs: dict[Stage, list[Instruction]], comp
     rank = {k: max(order[root.instruction] for stage in k.stages for root in stage.roots) for k in kernels}
     last_reader: dict[Instruction, int] = {}
     for kernel in kernels:
-        for array in kernel.inputs:
+        first = kernel.stages[0]
+        for array in [*kernel.inputs, *set(needs[first]).difference(first.destroys)]:
             last_reader[array] = max(rank[kernel], last_reader.get(array, 0))
     writer = {output: kernel for kernel in kernels for stage in kernel.stages for output in stage.outputs}
 
@@ -107,13 +108,14 @@ def _in_order(kernels: list[Kernel], needs: dict[Stage, list[Instruction]], comp
     effects = {kernel.stages[0].roots[0].instruction: kernel for kernel in kernels}
     previous_effect = {effects[b]: effects[a] for a, b in itertools.pairwise(computation.effects)}
     for number, kernel in enumerate(kernels):
-        whole = needs[kernel.stages[0]]
+        whole, destroyed = needs[kernel.stages[0]], kernel.stages[0].destroys
         producers = {writer[array] for array in [*kernel.inputs, *whole] if array in writer}
         producers.update([previous_effect[kernel]] if kernel in previous_effect else [])
         for producer in producers:
             followers[producer].append(number)
         waiting.append(len(producers))
-        priority.append((max([rank[kernel], *(last_reader.get(array, 0) for array in whole)]), bool(whole), number))
+        turn = max([rank[kernel], *(last_reader.get(array, 0) for array in destroyed)])
+        priority.append((turn, bool(destroyed), number))
 
     ready = sorted(priority[number] for number in range(len(kernels)) if not waiting[number])
     ordered = []

@@ -274,9 +274,19 @@ def _can_merge(stages: Sequence[Stage]) -> bool:
     )
 
 
+def _is_block_in_memory(instruction: Instruction) -> bool:
+    """Whether it is a dynamic slice whose elements lie together, such as one layer of stacked weights."""
+    if instruction.opcode != "dynamic-slice" or has_generator(storage(source := instruction.operands[0])):
+        return False
+    outer = next((d for d, n in enumerate(instruction.dims) if n > 1), 0)
+    return instruction.dims[outer + 1 :] == source.dims[outer + 1 :]
+
+
 def _refusal(use: Use, instruction: Instruction) -> str:
     """Empty if a stage has room for an instruction, and can compute it at that index without losing speed."""
     stage = use.stage
+    if stage.kind is Kind.CONTRACTION and _is_block_in_memory(instruction):
+        return ""
     if stage.kind in (Kind.CONTRACTION, Kind.SELECT_AND_SCATTER):
         return "a contraction or select-and-scatter reads its operands from memory"
     if stage.size >= MAX_STAGE_SIZE:

@@ -66,24 +66,23 @@ def scatter_one_element_per_row(scatter: Instruction) -> Instruction | None:
     return ops.select(is_hit, _map(scatter["to_apply"], [target, update]), target)
 
 
-def _is_update_of(new: Instruction, old: Instruction) -> bool:
-    for _ in range(MAX_CHAINED_UPDATES):
-        if new.opcode not in ("dynamic-update-slice", "scatter"):
-            break
-        if (new := new.operands[0]) is old:
-            return True
-    return False
+def _history(x: Instruction) -> list[Instruction]:
+    """The arrays that a chain of updates went through to make `x`, latest first."""
+    earlier: list[Instruction] = []
+    while x.opcode in ("dynamic-update-slice", "scatter") and len(earlier) < MAX_CHAINED_UPDATES:
+        earlier.append(x := x.operands[0])
+    return earlier
 
 
 @IDIOMS.on("select")
 def select_within_the_update(select: Instruction) -> Instruction | None:
     """select(p, update(x), x) -> update(x) with p applied to the part that changes. vmap of a loop writes this."""
     condition, new, old = select.operands
-    if _is_update_of(old, new):
+    if new in _history(old):
         return ops.select(ops.elementwise("not", condition), old, new)
-    if not _is_update_of(new, old):
+    if set(_history(new)).isdisjoint([old, *_history(old)]):
         return None
-    if new.operands[0] is not old:  # the earlier updates of a chain go first
+    if new.operands[0] is not old:  # the earlier updates, and those of the other side, go first
         old = ops.select(condition, new.operands[0], old)
     if new.opcode == "dynamic-update-slice":
         _, update, *starts = new.operands
