@@ -33,12 +33,12 @@ def on_both(tmp_path):
     ("name", "sizes", "tolerance"),
     [
         # An adaptive solver's steps depend on rounding, so two runs agree only to about the solver's own tolerance.
-        ("neural_ode", {"batch": 4}, 1e-6),
+        pytest.param("neural_ode", {"batch": 4}, 1e-6, marks=pytest.mark.long),
         ("stiff_ode", {"duration": 10.0}, 1e-6),
         ("nuts", {"draws": 20}, 1e-6),  # too few for rounding to have sent the chains different ways
         ("cnn", {"steps": 4, "batch": 8}, 1e-4),
         ("transformer", {"steps": 4, "batch": 2}, 1e-4),
-        ("mjx_hopper", {"hoppers": 3, "steps": 70}, 1e-3),  # long enough to land
+        pytest.param("mjx_hopper", {"hoppers": 3, "steps": 70}, 1e-3, marks=pytest.mark.long),  # until they land
         ("gpt2", {"count": 12}, 0),
     ],
 )
