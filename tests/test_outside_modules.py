@@ -1,5 +1,6 @@
 """Modules that other people wrote or dumped compile, and give what XLA gives."""
 
+import contextlib
 import functools
 
 import pytest
@@ -12,6 +13,7 @@ from hlocc.checking.agreement import disagreement
 from hlocc.checking.arguments import random_arguments
 from hlocc.checking.cases import Case
 from hlocc.checking.child import Child, ChildError
+from hlocc.hlo.patterns import combining_opcode
 from hlocc.reference import evaluate_module, leaves
 
 pytestmark = needs_shared
@@ -39,18 +41,30 @@ def test_compiles(name):
     assert any(executables) or "llama" in name
 
 
+def has_order_dependent_sum(instruction):
+    """HLO leaves the result open, and XLA's is that of a tree."""
+    is_sum = instruction.opcode == "reduce" and instruction["to_apply"].root.opcode == "add"
+    return is_sum and not combining_opcode(instruction["to_apply"])
+
+
+@pytest.fixture(scope="module")
+def child():
+    """XLA aborts on some modules."""
+    with Child(timeout=600) as child:
+        yield child
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", FILES)
-def test_agrees_with_xla_or_else_the_evaluator(name):
+def test_agrees_with_xla_or_else_the_evaluator(name, child):
     for number, module in enumerate(modules_of(name)):
         size = sum(leaf.bytes for parameter in module.entry.parameters for leaf in parameter.shape.leaves())
-        instructions = (each for computation in module.computations() for each in computation.instructions)
+        instructions = [each for computation in module.computations() for each in computation.instructions]
         is_whole = all(each.attributes.get("literal", True) for each in instructions)
         if size < 1e9 and is_whole and (executable := compiled(module)):
-            arguments = random_arguments(module)
-            try:
-                with Child(timeout=600) as child:  # XLA aborts on some
+            arguments, expected = random_arguments(module), None
+            if not any(map(has_order_dependent_sum, instructions)):
+                with contextlib.suppress(ChildError):
                     expected = child.call(engines.run_xla, Case(hlo.to_text(module), arguments))
-            except ChildError:
-                expected = leaves(evaluate_module(module, arguments))
+            expected = expected or leaves(evaluate_module(module, arguments))
             assert disagreement(tuple(leaves(executable(*arguments))), tuple(expected)) is None, number

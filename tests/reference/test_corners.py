@@ -77,7 +77,7 @@ def test_binary(opcode, dtype, x, y, expected):
         ("s32", [17, -1], "u4", [1, 15]),
         ("f32", [1e6, -1e6], "f8e5m2", [INF, -INF]),
         ("f32", [1e6], "f8e4m3fn", [NAN]),
-        ("f32", [100, NAN], "f4e2m1fn", [6, -0.0]),
+        ("f32", [100, NAN, -NAN], "f4e2m1fn", [6, -0.0, -0.0]),
         # Each is just above a tie, which a first rounding to f32 would hide.
         ("f64", [1 + 2.0**-8 + 2.0**-40], "bf16", [1 + 2.0**-7]),
         ("s64", [2**60 + 2**52 + 1, -(2**60 + 2**52 + 1)], "bf16", [2.0**60 + 2.0**53, -(2.0**60 + 2.0**53)]),

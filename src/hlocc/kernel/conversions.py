@@ -91,8 +91,8 @@ def round_to(b: Builder, dtype: DType, x: Value) -> Value:
     normal = from_bits(b, drop_low_bits(to_bits(b, size), dropped))
     rounded = b.select(b.compare("olt", size, format.smallest_normal), size + step - step, normal)
     rounded = b.select(b.compare("ogt", rounded, format.largest), format.overflow, rounded)
-    if format.overflow == format.largest:  # It has no NaN, and ml_dtypes gives the zero of the other sign.
-        result = b.select(is_nan(b, x), with_sign_of(b, b.constant(x.type, 0), -x), with_sign_of(b, rounded, x))
+    if format.overflow == format.largest:  # It has no NaN. A NaN's sign is arbitrary, so all become -0.
+        result = b.select(is_nan(b, x), -0.0, with_sign_of(b, rounded, x))
     else:
         result = with_sign_of(b, b.select(is_nan(b, x), math.nan, rounded), x)
     return b.cast("fptrunc", result if format.has_negative_zero else result + 0, F32)

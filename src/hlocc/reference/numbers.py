@@ -46,6 +46,8 @@ def convert(x: Array, dtype: DType) -> Array:
         return _saturate(x, dtype)
     if dtype.is_float and dtype.bits < 32 and x.dtype != F32.numpy:
         x = _round_to_odd(x)
+    if dtype.name == "f4e2m1fn":  # It has no NaN. A NaN's sign is arbitrary, so all become -0.
+        x = np.where(np.isnan(x), np.float32(-0.0), x)
     return x.astype(dtype.numpy)
 
 

@@ -60,8 +60,6 @@ def _passed_on(op: Instruction, operands: Sequence[Estimate], value: Array) -> A
         slack = np.maximum(slack, last.error)
     if op.opcode in ("sine", "cosine"):
         slack = np.maximum(slack, 2 * last.error)
-    if op.opcode == "convert" and op.dtype.name == "f4e2m1fn":  # NaN becomes a zero with a sign.
-        slack = np.maximum(slack, np.where(np.isnan(widest(last.value)), SIGN_ONLY, 0.0))
     return np.asarray(slack)
 
 
