@@ -119,7 +119,7 @@ class Compilation:
             objects = pipeline.compile_all(self._units(driver.functions()), self.machine, self.options)
         needs = self.buffers.constants, driver.arena_bytes, driver.scratch_bytes, tuple(driver.imports)
         grid = devices.grid_of(self.module)
-        digest = digest_of(self.module) if grid.size > 1 and devices.device_ops(self.module) else ""
+        digest = digest_of(self.module) if devices.needs_several(self.module) else ""
         return Image(
             self.signature, tuple(objects), *needs, refusal_of(self.module), grid, (*driver.exchanges,), digest
         )

@@ -53,7 +53,7 @@ class GpuCompilation(Compilation):
         self.machine = gpu_machine(sm)
 
     def fused(self, module: Module, run: Runner) -> Plan:
-        if devices.grid_of(self.module).size > 1 and devices.device_ops(self.module):
+        if devices.needs_several(self.module):
             raise UnsupportedError("a program for several devices cannot run on a GPU", hint="use the cpu target")
         for_gpu = partial(adapt, machine=self.machine, uses_libraries=not self.is_plain)
         module = run.on_entry("hoist-invariants", hoist_invariants, run.on_entry("adapt-to-gpu", for_gpu, module))

@@ -11,12 +11,17 @@ from mpi4py import MPI
 from support import ROOT
 
 import hlocc
+from hlocc import hlo
+from hlocc.hlo.devices import grid_of
 
 WORLD = MPI.COMM_WORLD
 ONES = np.ones(3, np.float32)
 
 
 def all_is_well():
+    for text in list(CASES.values())[WORLD.rank :: WORLD.size]:  # so that the others find it in the cache
+        hlocc.compile(text, **grid_of(hlo.parse(hlo.read(text)))._asdict())
+    WORLD.Barrier()
     for text in CASES.values():
         arguments, expected = inputs_and_expected(text)
         assert_agree(hlocc.on_ranks(text)(*arguments[WORLD.rank]), expected[WORLD.rank])

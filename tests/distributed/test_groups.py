@@ -106,7 +106,7 @@ def test_the_digest_ignores_names_and_places_but_not_meaning():
 def test_the_evaluator_says_when_devices_cannot_meet():
     with pytest.raises(hlocc.Error, match="never gets here"):
         evaluate_devices(with_grid(parsed(UNEVEN_LOOP), 2, 1), [[np.int32(1)], [np.int32(2)]])
-    with pytest.raises(hlocc.Error, match="names replica 1"):
+    with pytest.raises(hlocc.Error, match="is for 2 devices"):
         hlocc.evaluate(with_op("f32[4] collective-broadcast(x), replica_groups={{0,1}}"), np.ones(4, np.float32))
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +123,20 @@ def test_callers_take_turns():
     with ThreadPoolExecutor(4) as callers:
         totals = callers.map(lambda n: executable(*[[ONES * n]] * 3)[n % 3][0][0], range(100))
     assert list(totals) == list(range(0, 300, 3))
+
+
+def test_too_few_threads_is_an_error_and_the_next_call_works():
+    script = f"""if True:
+        import resource, numpy, pytest, hlocc
+        total, arguments = hlocc.on_threads({SUM!r}, replicas=200), [[numpy.ones(3, "f")]] * 200
+        limits, pages = resource.getrlimit(resource.RLIMIT_AS), int(open("/proc/self/statm").read().split()[0])
+        resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (100 << 20), limits[1]))
+        with pytest.raises(hlocc.Error, match="will not start a thread"):
+            total(*arguments)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert total(*arguments)[7][0][0] == 200
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 def test_a_plain_executable_says_how_to_run_on_several_devices():

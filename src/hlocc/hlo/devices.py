@@ -69,6 +69,11 @@ def grid_of(module: Module) -> Grid:
     return grid
 
 
+def needs_several(module: Module) -> bool:
+    """Whether it cannot run as a device alone."""
+    return bool(device_ops(module)) and grid_of(module).size > 1
+
+
 def groups_of(op: Instruction, grid: Grid) -> Groups:
     """The devices that exchange data with each other. Only a broadcast may leave some out."""
     count, written = _id_count(op, grid), _written(op)

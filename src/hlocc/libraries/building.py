@@ -61,7 +61,8 @@ def build(module: Module, options: Options, name: str) -> Built:
         raise UnsupportedError(f"libraries are built for CPUs under Linux with glibc, and not for {machine.triple}")
     if refusal := refusal_of(module):
         raise UnsupportedError(refusal)
-    if (grid := devices.grid_of(compilation.module)).size > 1 and devices.device_ops(compilation.module):
+    if devices.needs_several(compilation.module):
+        grid = devices.grid_of(compilation.module)
         raise UnsupportedError(f"{module.name} is for {grid}, and a library runs on one")
     constants, driver = compilation.buffers.constants, compilation.driver()
     if len(constants) > MAX_CONSTANT_BYTES:

@@ -89,8 +89,13 @@ class Watch:
         if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._thread.start()
         # MPI_Finalize starts by deleting these attributes. When Python exits, it is called too late to run Python.
-        MPI.COMM_SELF.Set_attr(key := MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), None)
-        atexit.register(lambda: MPI.Is_finalized() or MPI.COMM_SELF.Delete_attr(key))
+        self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        MPI.COMM_SELF.Set_attr(self._key, None)
+        atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if not MPI.Is_finalized():
+            MPI.COMM_SELF.Delete_attr(self._key)
 
     def all_gather(self, value: object) -> list[Any]:
         """Every rank's value. This wait is watched too."""
