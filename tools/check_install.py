@@ -104,7 +104,8 @@ def check(interpreter: str) -> None:
     with tempfile.TemporaryDirectory(prefix="hlocc-install-") as folder:
         run(interpreter, "-m", "venv", folder)
         python = Path(folder, "bin/python")
-        sources = {"wheel": build_wheel(python, Path(folder)).as_uri(), "git URL": f"git+{ROOT.as_uri()}"}
+        repository = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips want a host after a name
+        sources = {"wheel": build_wheel(python, Path(folder)).as_uri(), "git URL": repository}
         for name, (source, url) in itertools.product(["hlocc", "hlocc[jax]"], sources.items()):
             pip(python, "install", "--no-compile", f"{name} @ {url}")
             use(python, has_jax="jax" in name)
