@@ -7,8 +7,7 @@ import os
 import re
 from typing import Any
 
-import jax
-from jax._src import compiler, xla_bridge
+from jax._src import compiler, config, xla_bridge
 from jax._src.interpreters import mlir
 
 from hlocc.jax.lifetimes import new_capsule
@@ -26,7 +25,7 @@ def register(name: str) -> None:
 def _make_client(name: str) -> Any:
     backend = xla_bridge.make_pjrt_c_api_client(name, {"device_count": _device_count()})
     # Callbacks and DLPack ask for "cpu" by name. XLA keeps that name if it was asked for too.
-    if "cpu" not in jax.config.jax_platforms.split(","):
+    if "cpu" not in (config.jax_platforms.value or "").split(","):
         xla_bridge._backends["cpu"] = backend
     return backend
 

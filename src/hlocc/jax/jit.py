@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from hlocc.errors import Error
 from hlocc.jax.version import check_version
@@ -68,7 +68,7 @@ class _Routes:
             values, _ = _flatten(self._split(args, kwargs)[1])
             return primitive.call(self._plain.trace(*args, **kwargs), values, options)
 
-        self._through_xla: Any = jax.jit(staged, **static)
+        self._through_xla = cast(Any, jax.jit(staged, **static))
         self._direct: dict[Hashable, _Direct | None] = {}
         info = self._through_xla._jit_info
         self._static_numbers, self._static_names = info.static_argnums, info.static_argnames

@@ -13,7 +13,7 @@ from typing import Any
 from jax._src.interpreters import mlir
 from jax.errors import JaxRuntimeError
 from jax.extend.xla import PipelineStage
-from jaxlib import _hlo, _xla, xla_client
+from jaxlib import _hlo, _xla, xla_client  # type: ignore[attr-defined]
 from jaxlib.mlir import ir
 
 from hlocc.errors import Error
@@ -35,7 +35,7 @@ def partition(module: ir.Module, options: xla_client.CompileOptions, device_ids:
     options.env_option_overrides = [("xla_enable_hlo_passes_only", _PASSES)]
     # The hook sees what other threads compile with XLA too, and knows this module by its name.
     renamed = ir.Module.parse(mlir.module_to_bytecode(module), module.context)
-    name = mlir.sanitize_name(module.operation.attributes["sym_name"].value) + "_per_device"
+    name = mlir.sanitize_name(ir.StringAttr(module.operation.attributes["sym_name"]).value) + "_per_device"
     renamed.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
     taken: list[_hlo.HloModule] = []
 

@@ -6,10 +6,9 @@ NAME = "hlocc"
 
 
 def initialize() -> None:
-    import jax
-    from jax._src import xla_bridge
+    from jax._src import config, xla_bridge
 
-    if NAME not in (jax.config.jax_platforms or "").split(","):
+    if NAME not in (config.jax_platforms.value or "").split(","):
         return
     try:
         from hlocc.jax.version import check_version

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -86,7 +86,7 @@ def _lower(context: Any, *operands: Any, call_jaxpr: Any, options: Options, name
 
 
 def _abstract(aval: Any) -> Any:
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)  # type: ignore[no-untyped-call]
 
 
 def _publish(program: JaxProgram, is_unique: bool) -> str:
@@ -120,7 +120,8 @@ def _run_eagerly(fn: lu.WrappedFun, *operands: Any, **params: Any) -> Any:
 
 def _transpose(cotangents: Any, *operands: Any, call_jaxpr: Any, **params: Any) -> None:
     jaxpr = pe.convert_constvars_jaxpr(call_jaxpr.jaxpr)
-    ad.call_transpose_fancy(_call, cotangents, *call_jaxpr.consts, *operands, call_jaxpr=jaxpr, **params)
+    transpose: Callable[..., None] = ad.call_transpose_fancy
+    transpose(_call, cotangents, *call_jaxpr.consts, *operands, call_jaxpr=jaxpr, **params)
 
 
 def _types(*avals: Any, call_jaxpr: Any, **params: Any) -> Any:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxlib import _hlo, _jax
+from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 from jaxlib.mlir import ir
 
 from hlocc import hlo, natives
@@ -45,7 +45,7 @@ class JaxProgram:
         self._options, self._bytecode = options, _bytecode(module)
         self.partitioned_proto: bytes = partitioned.as_serialized_hlo_module_proto() if partitioned else b""
         # This text has no source locations, so a program is found again wherever it is traced from.
-        text = module.operation.get_asm(assume_verified=True, use_local_scope=True)
+        text = str(module.operation.get_asm(assume_verified=True, use_local_scope=True))
         if partitioned:
             text += f"{partitioned.spmd_parameters_shardings} {partitioned.spmd_output_sharding}"
         self.key = cache.key(text, options, machine)

@@ -53,7 +53,7 @@ def _attribute(name: str, value: Any) -> tuple[int, Any]:
         dtype = _dtype(value.type)
         return frames.SCALAR, frames.Scalar(frames.TYPE_CODES[dtype], _data(value.value, dtype))
     if isinstance(value, ir.DenseElementsAttr):
-        dtype, elements = _dtype(value.type.element_type), np.asarray(value).ravel()
+        dtype, elements = _dtype(ir.ShapedType(value.type).element_type), np.asarray(value).ravel()
     elif type(value) in _DENSE_ARRAYS:
         dtype, elements = DTYPES[_DENSE_ARRAYS[type(value)]], np.array(list(value))
     else:

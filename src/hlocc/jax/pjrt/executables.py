@@ -135,7 +135,7 @@ def _stand_in(module: ir.Module, ticket: int) -> ir.Module:
     with module.context, ir.Location.unknown():
         stand_in = ir.Module.create()
         function = func.FuncOp("main", main.type, ip=ir.InsertionPoint(stand_in.body))
-        with ir.InsertionPoint(function.add_entry_block()):
+        with ir.InsertionPoint(function.body.blocks.append(*main.type.inputs)):
             call = stablehlo.CustomCallOp(main.type.results, [], f"hlocc.ticket.{ticket}.", has_side_effect=True)
             func.ReturnOp(list(call.results))
     return stand_in

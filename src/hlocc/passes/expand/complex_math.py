@@ -284,7 +284,7 @@ def tanh(z: Complex) -> Complex:
     # Once tanh(x) rounds to 1, sinh(x)^2 would only overflow.
     decay = (-abs(z.re)).apply("exponential")
     tail = (4 * tangent / secant_squared * decay * decay).unless(z.re.is_infinite() & tangent.is_nan(), 0)
-    saturated = abs(z.re) > np.finfo(z.re.dtype.numpy).nmant / 2
+    saturated = (abs(z.re) > np.finfo(z.re.dtype.numpy).nmant / 2) & (z.re.is_infinite() | tangent.equals(tangent))
     result = result.unless(saturated, Complex(z.re.like(1).with_sign_of(z.re), tail))
     return Complex(result.re.unless(z.re.equals(0), z.re), result.im.unless(z.im.equals(0), z.im))
 
