@@ -1,9 +1,11 @@
 """Many threads at once, and `fork`."""
 
+import faulthandler
 import gc
 import os
 import signal
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -52,10 +54,13 @@ def together(action):
 
 def in_a_fork(action):
     if not (child := os.fork()):
-        signal.alarm(120)  # ends a deadlock
+        faulthandler.register(signal.SIGALRM, chain=True)
+        signal.alarm(60)  # ends a deadlock, and shows where it is
         try:
             action()
             os._exit(0)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
@@ -103,6 +108,7 @@ def test_fork_before_and_after_the_first_compile_and_call():
 @alone
 def test_fork_while_other_threads_compile_and_call():
     executable, is_over = hlocc.compile(row_sums(600, 300), threads=3), threading.Event()
+    check_row_sums(executable)  # NumPy imports parts of itself on first use, and a fork during an import deadlocks
 
     def repeat(action):
         while not is_over.is_set():

@@ -19,8 +19,8 @@ from hlocc.hlo.shapes import Shape
 from hlocc.llvm import jit
 from hlocc.runtime import arrays, blocks, entry, symbols, threads
 from hlocc.runtime.abi import Image, Signature
-from hlocc.runtime.donation import donated_results
 from hlocc.runtime.collectives.table import FAILURES
+from hlocc.runtime.donation import donated_results
 from hlocc.runtime.library import Library
 
 _SCRATCH_SPACING = 128  # threads share no pair of cache lines
