@@ -93,7 +93,7 @@ def chart(rows):
     """Bars from 1 on a logarithmic scale, so that a loss points the other way."""
     rows = sorted(rows, key=lambda row: row["run"] / row["xla_run"])
     height, unit = 18 * len(rows) + 60, 42
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="860" height="{height}" font-family="sans-serif" font-size="12">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="860" height="{height}" style="font: 12px sans-serif">'
     yield '<rect width="100%" height="100%" fill="white"/>'
     for k, row in enumerate(rows):
         yield f'<text x="160" y="{53 + 18 * k}" text-anchor="end">{row["name"].split("/")[1]}</text>'
@@ -105,7 +105,8 @@ def chart(rows):
             yield f'<text x="{x}" y="33" text-anchor="middle" fill="#555">{tick}</text>'
         for k, ratio in enumerate(ratios(rows, what)):
             end, y = one + unit * math.log2(ratio), 42 + 18 * k
-            yield f'<path d="M{one} {y + 7}H{end:.1f}" stroke-width="13" stroke="{"#2b6cb0" if ratio >= 1 else "#c53030"}"/>'
+            colour = "#2b6cb0" if ratio >= 1 else "#c53030"
+            yield f'<path d="M{one} {y + 7}H{end:.1f}" stroke-width="13" stroke="{colour}"/>'
             yield f'<text x="{max(end, one) + 4:.1f}" y="{y + 11}">{ratio:.2f}</text>'
     yield "</svg>"
 

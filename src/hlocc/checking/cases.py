@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from hlocc import hlo
 from hlocc.hlo.attributes import Array
@@ -15,7 +16,7 @@ from hlocc.hlo.graph import Module
 class Case:
     text: str
     arguments: Sequence[Array]
-    options: Mapping[str, object] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type[Case], tuple[object, ...]]:
         """Only the text of the module goes to another process."""

@@ -74,7 +74,7 @@ class _Calls:
         with ExitStack() as stack:
             batch = self._open(stack, self.kept[:outside])
             chunk = stack.enter_context(self.indices.loop("chunk", 0, math.ceil(first.extent / depth)))
-            trips = [
+            trips: list[Value | int] = [
                 self.indices.value((first.extent - chunk * depth).clamp(0, depth)),
                 *(a.extent for a in self.reduced[1:]),
             ]

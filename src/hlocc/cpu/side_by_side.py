@@ -24,7 +24,8 @@ def runs_of(plan: Plan, frame: Frame) -> Iterator[list[Step]]:
         is_brief = isinstance(step, Kernel) and step.tasks == 1 and not (step.grid or step.is_undefined)
         if run and not (is_brief and len(run) < MAX_RUN and _fits(step, run, frame)):
             works = [kernel.work for kernel in run]
-            yield from [list(run)] if sum(works) - max(works) >= MIN_CYCLES else ([kernel] for kernel in run)
+            groups = [run] if sum(works) - max(works) >= MIN_CYCLES else [[kernel] for kernel in run]
+            yield from map(list[Step], groups)
             run = []
         if (
             isinstance(step, Kernel)

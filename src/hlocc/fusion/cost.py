@@ -8,6 +8,7 @@ from collections import Counter
 from hlocc.fusion import indexing
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.hlo.dtypes import DType
+from hlocc.hlo.graph import Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE, OPCODES
 from hlocc.machine import Machine
 

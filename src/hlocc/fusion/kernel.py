@@ -1,4 +1,4 @@
-"""A kernel: stages that run one after another on each tile of a grid, so that what passes between them stays in cache."""
+"""A kernel: stages that take turns on each tile of a grid, so that what passes between them stays in cache."""
 
 from __future__ import annotations
 

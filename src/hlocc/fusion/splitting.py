@@ -123,7 +123,7 @@ class _Split:
     def _is_stranded(self, instruction: Instruction) -> bool:
         """Whether it is made inside the loop, and differs along the batch."""
         if instruction.opcode == "iota":
-            return self._axis((instruction, 0)) == instruction["iota_dimension"]
+            return bool(self._axis((instruction, 0)) == instruction["iota_dimension"])
         return instruction.opcode == "constant" and self._axis((instruction, 0)) is not None
 
     # Rebuilding

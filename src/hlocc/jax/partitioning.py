@@ -13,7 +13,7 @@ from typing import Any
 from jax._src.interpreters import mlir
 from jax.errors import JaxRuntimeError
 from jax.extend.xla import PipelineStage
-from jaxlib import _hlo, _xla, xla_client  # type: ignore[attr-defined]
+from jaxlib import _hlo, _xla, xla_client
 from jaxlib.mlir import ir
 
 from hlocc.errors import Error

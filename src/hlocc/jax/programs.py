@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
+from jaxlib import _hlo, _jax
 from jaxlib.mlir import ir
 
 from hlocc import hlo, natives

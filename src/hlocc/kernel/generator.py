@@ -9,7 +9,7 @@ from hlocc.errors import UnsupportedError
 from hlocc.fusion import indexing
 from hlocc.fusion.indexing import PIECEWISE, Read
 from hlocc.fusion.staging import has_generator
-from hlocc.hlo.dtypes import F32, F64, S32, S64
+from hlocc.hlo.dtypes import BF16, F32, F64, S32, S64
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import combining_opcode
@@ -72,7 +72,10 @@ class Generator:
             return elementwise.emit(b, instruction, operands)
         if opcode == "iota":
             count = self.memory.indices.value(index[instruction["iota_dimension"]])
-            return elementwise.convert(b, count, S32 if count.type.bits == 32 else S64, instruction.dtype)
+            dtype = S32 if count.type.bits == 32 else S64
+            if instruction.dtype is BF16 and max(instruction.dims) <= 2**24:  # An f32 holds these, so skip the f64.
+                count, dtype = elementwise.convert(b, count, dtype, F32), F32
+            return elementwise.convert(b, count, dtype, instruction.dtype)
         if opcode in PIECEWISE:
             value = operands[-1]
             for case, source in reversed(list(zip(indexing.cases(instruction, index), operands[:-1], strict=False))):

@@ -162,7 +162,8 @@ def cumulate(scope: Scope) -> Instruction | None:
     length = x.dims[axis]
     if length == 0 or x.size * length > 200_000_000:  # Scalar loop nests may take every window afresh.
         return None
-    running = WindowDimension(length, 1, *scope.shuffled([length - 1, 0]))
+    low, high = scope.shuffled([length - 1, 0])
+    running = WindowDimension(length, 1, low, high)
     return _reduce_window(scope, [x], tuple(running if d == axis else WindowDimension(1) for d in range(x.shape.rank)))
 
 

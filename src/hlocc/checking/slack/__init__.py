@@ -8,7 +8,7 @@ said. It depends on the program and its arguments alone, so it also holds for wh
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def _nested(op: Instruction, flat: Sequence[Estimate]) -> Estimates:
     def as_lists(part: Any) -> Estimates:
         return part if isinstance(part, Estimate) else [as_lists(element) for element in part]
 
-    return as_lists(nest(op.shape, flat))
+    return as_lists(nest(op.shape, cast(Any, flat)))
 
 
 def _unknown(op: Instruction, estimates: Estimates) -> Estimates:
@@ -101,6 +101,7 @@ class Walk:
         if self._liberties.flushes_subnormals:
             operands = [loosened(x) for x in operands]
         values = leaves(evaluate(op, [x.value for x in operands]))
+        slacks: Sequence[Array | None]
         if op.opcode in ELEMENTWISE:
             slacks = [elementwise.slack_of(op, operands, values[0], self._liberties)]
         elif op.opcode == "reduce" and op.operands[0].size == values[0].size and not self._liberties.is_strict:

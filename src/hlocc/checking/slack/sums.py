@@ -79,7 +79,7 @@ def _combined(
         sources = terms[k] if opcode else [x for group in terms for x in group]
         passed = None
         if any(x.slack is not None for x in sources):
-            passed = total([sum(x.bounds for x in sources[side::2]) + np.float64(0) for side in range(2)])
+            passed = total([np.asarray(sum(x.bounds for x in sources[side::2]) + np.float64(0)) for side in range(2)])
 
         if opcode == "add" and is_inexact(root.dtype):
             slacks.append(_of_sum(terms[k], root.dtype, value, total))

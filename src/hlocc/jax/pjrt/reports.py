@@ -6,7 +6,7 @@ import ctypes
 from ctypes import c_int64, c_void_p
 from typing import Any
 
-from jaxlib import _hlo  # type: ignore[attr-defined]
+from jaxlib import _hlo
 
 from hlocc.errors import UnsupportedError
 from hlocc.jax.pjrt import api
