@@ -43,6 +43,10 @@ CASES = {
     "one long sum": (lambda x: (x.sum(), x.max()), numbers(1_000_003)),
     "column sums": (lambda x: (x.sum(0), x.min(0)), numbers(3001, 203)),
     "leading sum of a wide array": (lambda x: x.sum(0), numbers(70, 40_001)),
+    "padding and holes that an unknown combiner must skip": (
+        lambda x: lax.reduce_window(x, 5.0, lambda a, b: a - b, (3, 2), (1, 2), [(2, 4), (1, 0)], (1, 3)),
+        numbers(70, 301),
+    ),
     "argmax": (lambda x: (x.argmax(1), x.argmin(0)), numbers(300, 701, reach=99)),
     "matmul with ragged edges": (jnp.matmul, numbers(197, 701), numbers(701, 213)),
     "transposed matmuls": (lambda a, b: (a.T @ b, b @ b.T), numbers(300, 130), numbers(300, 170)),

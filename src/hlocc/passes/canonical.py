@@ -14,11 +14,12 @@ import numpy as np
 
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Padding, WindowDimension
-from hlocc.hlo.dtypes import F32, DType
-from hlocc.hlo.graph import Instruction
+from hlocc.hlo.dtypes import F32, PRED, DType
+from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.opcodes import OPCODES
 from hlocc.hlo.patterns import combining_opcode, scan_of, splat_value
-from hlocc.hlo.shapes import Shape
+from hlocc.hlo.shapes import Shape, tuple_shape
+from hlocc.passes.control import copy_graph
 from hlocc.passes.rewrite import RuleSet
 
 EMPTY = RuleSet()  # goes first, so that no other rule meets an empty result
@@ -133,4 +134,30 @@ def pad_before_sliding(reduction: Instruction) -> Instruction | None:
         return None
     arrays, initials = reduction.operands[:half], reduction.operands[half:]
     padded = [_padded(x, initial, dict(enumerate(windows))) for x, initial in zip(arrays, initials, strict=True)]
-    return reduction.with_operands([*padded, *initials]).with_attributes(window=_without_padding(windows))
+    if combining_opcode(reduction["to_apply"]):  # its initial value is neutral by now
+        return reduction.with_operands([*padded, *initials]).with_attributes(window=_without_padding(windows))
+    no = ops.full(PRED, (), False)
+    is_element = _padded(ops.full(PRED, arrays[0].dims, True), no, dict(enumerate(windows)))
+    results = list(reduction.shape.leaves())
+    masked = Instruction(
+        "reduce-window",
+        tuple_shape([*results, Shape(PRED, results[0].dims)]),
+        [*padded, is_element, *initials, no],
+        {"window": _without_padding(windows), "to_apply": _skipping_padding(reduction["to_apply"])},
+        reduction.origin,
+    )
+    return ops.nest(reduction.shape, list(ops.leaves(masked))[:half])
+
+
+def _skipping_padding(combiner: Computation) -> Computation:
+    """The combiner for one more array, which is false where the totals must stay as they are."""
+    half = len(combiner.parameters) // 2
+
+    def body(*values: Instruction) -> Instruction:
+        totals, terms = values[:half], values[half + 1 : -1]
+        copies = copy_graph(combiner.instructions, dict(zip(combiner.parameters, totals + terms, strict=True)))
+        pairs = zip(ops.leaves(copies[combiner.root]), totals, strict=True)
+        return ops.make_tuple([*(ops.select(values[-1], new, old) for new, old in pairs), values[half]])
+
+    shapes = [*(parameter.shape for parameter in combiner.parameters[:half]), Shape(PRED, ())]
+    return ops.computation(combiner.name, shapes * 2, body)
