@@ -136,11 +136,12 @@ def arguments(type_name, size):
 
 def seconds_per_call(call, pause=0.002):
     """The median. After the calls it pauses, while their spinning workers go to sleep."""
-    samples = []
-    while sum(samples) < 0.015 or len(samples) < (3 if sum(samples) > 0.06 else 5):
+    samples, total = [], 0.0
+    while (total < 0.015 and len(samples) < 2000) or len(samples) < (3 if total > 0.06 else 5):
         start = time.perf_counter()
         result = call()  # noqa: F841  (it lives through the next call, as in a loop of steps)
         samples.append(time.perf_counter() - start)
+        total += samples[-1]
         if samples[0] > 0.3:
             break
     time.sleep(pause)

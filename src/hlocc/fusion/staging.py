@@ -27,7 +27,7 @@ MAX_COPIES = 9  # of one instruction's code, at different indices
 MAX_LIGHT_OPS = 3  # recomputing this much costs less than a store and a load
 MAX_UNROLLED_TERMS = {"reduce": 4, "reduce-window": 9, "dot": 4, "convolution": 1}
 TINY = 4  # loops this short are unrolled
-LONG_ROW = 256  # scalar work done once for a row this long is lost in the noise
+LONG_ROW = 1024  # scalar work done once for a row this long is lost in the noise
 
 _GENERATORS = ELEMENTWISE | REARRANGEMENTS | {"iota", "pad", "concatenate", "dynamic-slice", "gather", "copy"}
 
