@@ -134,10 +134,10 @@ def arguments(type_name, size):
     return x.astype(TYPES[type_name]), y.astype(TYPES[type_name]), rng.integers(0, side, side, dtype=np.int32)
 
 
-def seconds_per_call(call, pause=0.002):
+def seconds_per_call(call, pause=0.01):
     """The median. After the calls it pauses, while their spinning workers go to sleep."""
     samples, total = [], 0.0
-    while (total < 0.015 and len(samples) < 2000) or len(samples) < (3 if total > 0.06 else 5):
+    while (total < 0.05 and len(samples) < 500) or len(samples) < (3 if total > 0.06 else 5):
         start = time.perf_counter()
         result = call()  # noqa: F841  (it lives through the next call, as in a loop of steps)
         samples.append(time.perf_counter() - start)

@@ -48,6 +48,8 @@ CASES = {
         numbers(70, 301),
     ),
     "argmax": (lambda x: (x.argmax(1), x.argmin(0)), numbers(300, 701, reach=99)),
+    "argmax of integers": (lambda x: (x.argmax(1), x.argmin(0), (x > 97).argmax(1)), indices(99, 300, 701)),
+    "large matrix times vector": (jnp.matmul, numbers(1203, 1501), numbers(1501)),
     "matmul with ragged edges": (jnp.matmul, numbers(197, 701), numbers(701, 213)),
     "transposed matmuls": (lambda a, b: (a.T @ b, b @ b.T), numbers(300, 130), numbers(300, 170)),
     "deep narrow matmul": (lambda a, b: a.T @ b, numbers(20_000, 27), numbers(20_000, 19)),

@@ -17,7 +17,7 @@ CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolli
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
 STREAMS = 16  # rows that a column reduction walks at once, which the prefetcher can follow
 TRANSPOSED_VECTORS = 4  # whole cache lines of each row, since the prefetcher follows few rows at once
-SHARING_ROWS = 4
+SHARING_ROWS = 4  # or twice as many, where more streams from far away hide more latency
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
 
@@ -58,7 +58,9 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
         return sorted(space.axes, key=lambda axis: (axis.is_reduced, axis.jam > 1 and not axis.is_reduced))
 
     if rows := _rows_that_share_loads(tile, space, vector, body * copies):
-        rows.jam, copies = SHARING_ROWS, copies * SHARING_ROWS
+        is_far = 4 * stage.points > 8 * machine.l2_bytes and copies == len(stage.roots) == 1
+        rows.jam = min(2 * SHARING_ROWS, rows.extent) if is_far and vector.is_reduced else SHARING_ROWS
+        copies *= rows.jam
     totals = copies * sum(len(root.outputs) for root in stage.roots if root.terms is not None)
     across = _transposed_axis(space, vector, width)
     if across:

@@ -117,10 +117,11 @@ def _extreme_sought(combiner: Computation) -> str | None:
     if len(combiner.parameters) == 4 and len(combiner.instructions) <= 14:
         spelling = _spelling(combiner.root)
         for opcode, beats in (("maximum", "GT"), ("minimum", "LT")):
-            wins = ("or", (beats, 0, 2), ("NE", 0, 0))
-            is_first = ("or", wins, ("and", ("EQ", 0, 2), ("LT", 1, 3)))
-            if spelling == ("tuple", ("select", wins, 0, 2), ("select", is_first, 1, 3)):
-                return opcode
+            with_nan = ("or", (beats, 0, 2), ("NE", 0, 0))
+            for wins in [with_nan] if combiner.parameters[0].dtype.is_float else [with_nan, (beats, 0, 2)]:
+                is_first = ("or", wins, ("and", ("EQ", 0, 2), ("LT", 1, 3)))
+                if spelling == ("tuple", ("select", wins, 0, 2), ("select", is_first, 1, 3)):
+                    return opcode
     return None
 
 
