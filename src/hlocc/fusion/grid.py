@@ -11,7 +11,7 @@ from hlocc.fusion.packing import vector_factor
 from hlocc.fusion.placement import panel_width, position_in
 from hlocc.fusion.stage import Kind, Stage, loop_variable
 from hlocc.hlo.graph import Instruction
-from hlocc.index.expr import variables_of
+from hlocc.index.expr import Index, variables_of
 from hlocc.machine import Machine
 
 MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to keep its own copy
@@ -36,11 +36,16 @@ def own_axes(stage: Stage) -> list[Axis]:
     reductions = [output for root in stage.roots if root.terms is not None for output in root.outputs]
     may_split_sums = sum(output.size for output in reductions) <= MAX_PARTIAL
     free = [p for p in range(len(stage.dims)) if p not in stage.whole and (may_split_sums or p not in stage.reduced)]
-    largest = max(stage.loads, key=lambda load: load.array.size, default=None)
-    if largest and largest.array.size >= 8 * sum(output.size for output in stage.outputs) and stage.reduced:
+    largest = max(stage.loads, key=lambda load: _elements_read(stage, *load), default=None) if stage.reduced else None
+    if largest and _elements_read(stage, *largest) >= 8 * sum(output.size for output in stage.outputs):
         address = position_in(largest.array.shape, largest.at).unclamped()  # follow it through memory
         free.sort(key=lambda position: -abs(address.stride(stage.variables[position]) or 0))
     return [{stage: position} for position in free]
+
+
+def _elements_read(stage: Stage, array: Instruction, at: Index) -> int:
+    used = variables_of(at)
+    return min(array.size, math.prod(n for v, n in zip(stage.variables, stage.dims, strict=True) if v in used))
 
 
 def least_tile(stage: Stage, position: int) -> int:
