@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import numpy as np
 import pytest
 from support import SHARED, needs_shared
 
@@ -19,6 +20,8 @@ from hlocc.reference import evaluate_module, leaves
 pytestmark = needs_shared
 FILES = sorted(path.name for path in (SHARED / "hlo").glob("*.hlo"))
 LARGE = [name for name in FILES if name.startswith("dump_")]
+
+ILL_CONDITIONED = "dump_mobilenet_v2.hlo"  # in f32, both compilers' gradients are about 1% from those in f64
 
 
 @functools.cache
@@ -47,6 +50,19 @@ def has_order_dependent_sum(instruction):
     return is_sum and not combining_opcode(instruction["to_apply"])
 
 
+def in_f64(module, arguments):
+    wide = hlocc.compile(hlo.to_text(module).replace("f32[", "f64["), cache=False)
+    return leaves(wide(*(x.astype(np.float64) if x.dtype == np.float32 else x for x in arguments)))
+
+
+def assert_both_are_rounding_noise(got, expected, precise):
+    """Where they differ, their errors are of one order, and hlocc's is mostly the smaller. Some are noise around 0."""
+    triples = zip(got, expected, precise, strict=True)
+    ratios = [np.linalg.norm(x - exact) / np.linalg.norm(y - exact) for x, y, exact in triples if disagreement(x, y)]
+    assert all(0.1 < ratio < 10 for ratio in ratios)
+    assert not ratios or np.median(ratios) <= 1
+
+
 @pytest.fixture(scope="module")
 def child():
     """XLA aborts on some modules."""
@@ -67,4 +83,8 @@ def test_agrees_with_xla_or_else_the_evaluator(name, child):
                 with contextlib.suppress(ChildError):
                     expected = child.call(engines.run_xla, Case(hlo.to_text(module), arguments))
             expected = expected or leaves(evaluate_module(module, arguments))
-            assert disagreement(tuple(leaves(executable(*arguments))), tuple(expected)) is None, number
+            got = leaves(executable(*arguments))
+            if name == ILL_CONDITIONED:
+                assert_both_are_rounding_noise(got, expected, in_f64(module, arguments))
+            else:
+                assert disagreement(tuple(got), tuple(expected)) is None, number
