@@ -8,6 +8,7 @@ said. It depends on the program and its arguments alone, so it also holds for wh
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -24,8 +25,10 @@ from hlocc.checking.slack.estimates import (
 )
 from hlocc.errors import Error
 from hlocc.hlo.attributes import Array
+from hlocc.hlo.dtypes import F32, F64
 from hlocc.hlo.graph import Computation, Instruction, Module
 from hlocc.hlo.opcodes import ELEMENTWISE
+from hlocc.hlo.patterns import REARRANGEMENTS
 from hlocc.reference import leaves, nest
 from hlocc.reference.control import branch_index
 
@@ -63,6 +66,15 @@ def _nested(op: Instruction, flat: Sequence[Estimate]) -> Estimates:
 
 def _unknown(op: Instruction, estimates: Estimates) -> Estimates:
     return _nested(op, [Estimate(x.value, np.full(x.value.shape, np.inf)) for x in _flat(estimates)])
+
+
+def _as_summed(op: Instruction, operand: Instruction, x: Estimate) -> Estimate:
+    """A product may be fused into the sum that takes it, and then does not overflow on its own."""
+    while operand.opcode in REARRANGEMENTS:
+        operand = operand.operands[0]
+    if op.opcode in ("reduce", "reduce-window") and operand.opcode == "multiply" and operand.dtype in (F32, F64):
+        return Estimate(x.value, np.where(np.isinf(x.value), np.inf, x.bounds)) if np.isinf(x.value).any() else x
+    return x
 
 
 class Walk:
@@ -107,7 +119,7 @@ class Walk:
         elif op.opcode == "reduce" and op.operands[0].size == values[0].size and not self._liberties.is_strict:
             slacks = [np.full(x.shape, np.inf) for x in values]  # With one term, the initial value may be left out.
         else:
-            slacks = sums.slacks_of(op, operands, values)
+            slacks = sums.slacks_of(op, [*map(partial(_as_summed, op), op.operands, operands)], values)
         results = [self._computed(value, slack) for value, slack in zip(values, slacks, strict=True)]
         return _nested(op, results)
 
