@@ -90,3 +90,15 @@ def test_the_arena_reuses_memory_without_overlap():
     assert all(
         offset % 64 == 0 and offset + life.bytes <= size for life, offset in zip(lifetimes, offsets, strict=True)
     )
+
+
+@pytest.mark.parametrize("read,arrays", [(lambda t: t, 1), (lambda t: t[::-1], 2)], ids=["own rows", "other rows"])
+def test_a_temporary_replaces_one_that_dies_unless_another_tile_reads_it(read, arrays):
+    def function(x):
+        t = jnp.sort(x, 0)
+        u = (read(t) - read(t).max(1, keepdims=True)) / 3
+        return u + u.T
+
+    x = whole_numbers(1024, 1024)
+    check(function, x)
+    assert compilation(text_of(function, x)).buffers.arena_bytes // x.nbytes == arrays

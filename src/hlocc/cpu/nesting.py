@@ -17,6 +17,7 @@ CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolli
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
 STREAMS = 16  # rows that a column reduction walks at once, which the prefetcher can follow
 TRANSPOSED_VECTORS = 4  # whole cache lines of each row, since the prefetcher follows few rows at once
+COLLIDING_RUN = 32  # elements taken from each row at once, where rows share cache sets and would be gone by next time
 SHARING_ROWS = 4  # or twice as many, where more streams from far away hide more latency
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
@@ -64,7 +65,10 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     totals = copies * sum(len(root.outputs) for root in stage.roots if root.terms is not None)
     across = _transposed_axis(space, vector, width)
     if across:
-        across.transposed, vector.lanes = max(width, 8), min(TRANSPOSED_VECTORS * width, vector.extent)
+        strides = (each.position.stride(vector.variable) for each in space.accesses)
+        collides = across.extent >= COLLIDING_RUN and any(stride and stride % 256 == 0 for stride in strides)
+        across.transposed = max(width, COLLIDING_RUN if collides else 8)
+        vector.lanes = min(TRANSPOSED_VECTORS * width, vector.extent)
     else:
         vector.lanes = _interleaved(tile, vector, body * copies, totals)
     is_regular = all(access.position.stride(vector.variable) is not None for access in space.accesses)

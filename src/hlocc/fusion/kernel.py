@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.hlo.graph import Instruction
 from hlocc.index import flat
+from hlocc.index.expr import Index
 
 Axis = dict[Stage, int]  # a loop that all stages of a kernel share, and its position in each
 
@@ -57,17 +58,32 @@ class Kernel:
         """Whether `output` may share memory with the input `old`: no element is read after it has been replaced."""
         if (output.size, output.dtype.bytes) != (old.size, old.dtype.bytes) or output.shape.layout or old.shape.layout:
             return False
+        writer, root = next((stage, root) for stage in self.stages for root in stage.roots if output in root.outputs)
         is_written = False
         for stage in self.stages:
             reads = [load.at for load in stage.loads if load.array is old]
-            root = next((root for root in stage.roots if output in root.outputs), None)
-            if root and reads:
+            if stage is writer and reads:
                 written = flat.flatten(root.at, output.dims)
                 if stage.kind is not Kind.LOOP or root.terms is not None:
                     return False
                 if any(flat.flatten(at, old.dims) != written for at in reads):
                     return False
-            elif reads and (is_written or self.grid):
+            elif reads and is_written:
                 return False
-            is_written |= root is not None
+            elif reads and self.grid:
+                tile = self._tiled_dimensions(writer, root.at)
+                if (
+                    not tile
+                    or old.dims != output.dims
+                    or any(self._tiled_dimensions(stage, at) != tile for at in reads)
+                ):
+                    return False
+            is_written |= stage is writer
         return True
+
+    def _tiled_dimensions(self, stage: Stage, at: Index) -> list[int] | None:
+        """The dimension that each axis of the grid steps along, if an access stays within its own tile."""
+        if self.recomputed:
+            return None
+        steps = [stage.variables[axis.positions[stage]].expr for axis in self.grid]
+        return [at.index(step) for step in steps] if all(step in at for step in steps) else None

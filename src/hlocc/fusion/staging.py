@@ -8,6 +8,7 @@ ever merged, so no cycle can form and none is looked for.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ MAX_ROOTS = 12
 MAX_CONDITIONS = 12  # each may cost a copy of the loop body
 MAX_COPIES = 9  # of one instruction's code, at different indices
 MAX_LIGHT_OPS = 3  # recomputing this much costs less than a store and a load
+DEAR_OPS = 10
 MAX_UNROLLED_TERMS = {"reduce": 4, "reduce-window": 9, "dot": 4, "convolution": 1}
 TINY = 4  # loops this short are unrolled
 LONG_ROW = 1024  # scalar work done once for a row this long is lost in the noise
@@ -108,9 +110,13 @@ class _Staging:
     def _light_instructions(self) -> set[Instruction]:
         """Those so cheap that every user may compute them again: a few simple ops on at most two arrays."""
         light: dict[Instruction, tuple[int, frozenset[Instruction]]] = {}
+        users = Counter(operand for instruction in self.instructions for operand in set(instruction.operands))
+        dear = set()  # shared, and so stored in any case
         for instruction in self.instructions:
             opcode, operands = instruction.opcode, instruction.operands
-            if instruction not in self.generated:
+            if opcode in ELEMENTWISE and users[instruction] > 1 and cost.of_element(instruction) >= DEAR_OPS:
+                dear.add(instruction)
+            if instruction not in self.generated or instruction in dear:
                 light[instruction] = 0, frozenset([instruction])
             elif not operands or (opcode == "broadcast" and instruction.size > operands[0].size):
                 light[instruction] = 0, frozenset()
@@ -118,7 +124,7 @@ class _Staging:
                 self._weigh(instruction, int(opcode in PIECEWISE), light)
             elif opcode in ELEMENTWISE and cost.of_element(instruction) <= 1:
                 self._weigh(instruction, 1, light)
-        return set(light)
+        return light.keys() - dear
 
     @staticmethod
     def _weigh(

@@ -109,8 +109,8 @@ class _Staged:
                 spans = spans_of(stage, [*self.free, *self.summed], cuts)
                 passed_on = self._add_scratch(block, stage, spans)
                 emit_nest(block, stage, spans, is_later if kernel.accumulates(stage) else None)
-                # Without a grid, a later stage may overwrite what this one reads. The next tile reuses the scratch.
-                if is_later if stage is kernel.stages[-1] else passed_on or not kernel.grid:
+                # A later stage may overwrite what this one reads, and the next tile reuses the scratch.
+                if is_later if stage is kernel.stages[-1] else passed_on or _reads_replaceable(kernel, stage):
                     barrier(b)
                 for array in passed_on:
                     block.views[array] = block.views[array]._replace(pointer=b.settle(block.views[array].pointer))
@@ -133,3 +133,10 @@ def _sum_of_parts(total: Instruction, parts: Instruction) -> Stage:
     stage, needs = hero_stage(Instruction("reduce", total.shape, (parts, initial), attributes), (total,))
     stage.loads = needs[-1:]
     return stage
+
+
+def _reads_replaceable(kernel: Kernel, stage: Stage) -> bool:
+    """Whether a stage reads an input that another stage's result may share memory with."""
+    outputs = [output for output in kernel.outputs if output not in stage.outputs]
+    inputs = {load.array for load in stage.loads}.intersection(kernel.inputs)
+    return not kernel.grid or any(kernel.may_overwrite(output, old) for output in outputs for old in inputs)

@@ -157,6 +157,7 @@ class _Direct:
     def call(self, values: list[Any]) -> Any:
         for number, convert in self._conversions:
             values[number] = convert(values[number])
+        _jax.collect_garbage()  # JAX lets go of dead results late, and theirs is the memory that is still in cache
         start = time.perf_counter()
         try:
             results = self._run(*values)

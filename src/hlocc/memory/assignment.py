@@ -18,6 +18,7 @@ from hlocc.memory import arena
 
 STACK_BUFFER_BYTES = 256  # arrays this small go on the stack, from where LLVM lifts them into registers
 STACK_BYTES = 1 << 15
+REUSE_BYTES = 1 << 16  # a smaller temporary is not worth the freedom that a kernel loses by working in place
 SWAP_BYTES = 512  # loop state this large trades places with its next value, and is not copied
 
 
@@ -196,9 +197,19 @@ class _Assigner:
             if output in overwrites:
                 self._take_over(number, kernel, output, overwrites[output], overwrites[output] in kernel.inputs)
             else:
-                self._define(number, output)
+                self._define(number, output, self._spent_input(number, kernel, output))
         if share := partial_offsets(kernel)[1]:
             self.frame.workspaces[kernel] = self._temporary(Shape(U8, (kernel.tasks * share,)))
+
+    def _spent_input(self, number: int, kernel: Kernel, output: Instruction) -> Buffer | None:
+        """A large temporary that dies in this kernel, and that a temporary result can replace element by element."""
+        if output.shape.bytes < REUSE_BYTES or kernel.overwrites or self.last_use.get(output) == math.inf:
+            return None
+        for old in kernel.inputs:
+            is_free = old.shape == output.shape and self._buffer(old) in self.born and self._is_spent(number, old)
+            if is_free and kernel.may_overwrite(output, old):
+                return self._buffer(old)
+        return None
 
     def _control(self, number: int, step: Control) -> None:
         if step.instruction.opcode == "while":
