@@ -25,7 +25,7 @@ from hlocc.llvm.target import machine_for
 from hlocc.llvm.units import units_of
 from hlocc.llvm.whole import OpenModule, WholeModule
 from hlocc.memory import listing as buffer_listing
-from hlocc.memory.assignment import STACK_BYTES, Assignment, assign
+from hlocc.memory.assignment import Assignment, assign
 from hlocc.options import Options
 from hlocc.passes.loops import hoist_invariants
 from hlocc.passes.pipeline import Runner, optimize
@@ -58,7 +58,7 @@ class Compilation:
     """The stages of compiling one module. Each is worked out when it is first asked for."""
 
     target = "cpu"
-    stack_bytes = STACK_BYTES
+    is_for_cpu = True
 
     def __init__(self, source: Source | Module, options: Options) -> None:
         if options.target != self.target:
@@ -102,7 +102,7 @@ class Compilation:
 
     @cached_property
     def buffers(self) -> Assignment:
-        buffers = assign(self.plan, self.signature.aliases, self.stack_bytes)
+        buffers = assign(self.plan, self.signature.aliases, self.is_for_cpu)
         if self.dump:
             self.dump.write("after_optimizations-buffer-assignment.txt", buffer_listing.to_text(buffers))
         return buffers

@@ -44,7 +44,7 @@ class GpuCompilation(Compilation):
     """The plain schedule gives each stage a kernel of its own, and calls no library."""
 
     target = "cuda"
-    stack_bytes = 0  # kernels have no stack in common
+    is_for_cpu = False  # kernels have no stack in common
 
     def __init__(self, source: Source | Module, options: Options) -> None:
         if given := [name for name in _CPU_OPTIONS if getattr(options, name)]:

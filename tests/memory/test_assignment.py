@@ -102,3 +102,13 @@ def test_a_temporary_replaces_one_that_dies_unless_another_tile_reads_it(read, a
     x = whole_numbers(1024, 1024)
     check(function, x)
     assert compilation(text_of(function, x)).buffers.arena_bytes // x.nbytes == arrays
+
+
+def test_temporaries_lie_in_a_result_until_it_is_written():
+    def function(x):
+        t, u = jnp.sort(x, 0), jnp.sort(-x, 1)
+        return jnp.tile((t.T * u).sum(0).cumsum(), (900, 1))
+
+    x = whole_numbers(300, 300)
+    check(function, x)
+    assert compilation(text_of(function, x)).buffers.arena_bytes < x.nbytes

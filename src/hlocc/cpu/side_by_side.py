@@ -50,6 +50,8 @@ def _fits(step: Step | None, run: Sequence[Kernel], frame: Frame) -> bool:
 
 
 def _overlap(a: Buffer, b: Buffer) -> bool:
+    if a.home is b.home is Home.RESULT:
+        return a.place == b.place
     return a is b or (a.home is b.home is Home.ARENA and a.place < b.place + b.bytes and b.place < a.place + a.bytes)
 
 

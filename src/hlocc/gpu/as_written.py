@@ -60,4 +60,4 @@ def _works(instruction: Instruction, machine: Machine) -> list[Work]:
     if has_control_flow(entry):
         entry = rewrite_module(Module(alone.name, tidy_control_flow(entry)), _NEEDED).entry
     plan = fuse(adapt(entry, machine, uses_libraries=False), machine, grouping=BlockGrouping)
-    return Scheduler(assign(plan, {}, stack_bytes=0)).works(plan, {})
+    return Scheduler(assign(plan, {}, is_for_cpu=False)).works(plan, {})

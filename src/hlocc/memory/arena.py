@@ -21,6 +21,11 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def spaced(size: int) -> int:
+    """Arrays a whole number of pages apart would fight over cache sets when a loop walks them together."""
+    return aligned(max(size, 1)) + (5 * ALIGNMENT if size >= PAGE else 0)
+
+
 def pack(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
     """An offset for each, and the size of the block. Each takes the smallest gap that fits when its life starts."""
     offsets, top, size = [0] * len(lifetimes), 0, 0
@@ -40,8 +45,7 @@ def pack(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
                 top = start
             else:
                 gaps.insert(at, (start, end))
-        # Arrays a whole number of pages apart would fight over cache sets when a loop walks them together.
-        wanted = aligned(max(wanted, 1)) + (5 * ALIGNMENT if wanted >= PAGE else 0)
+        wanted = spaced(wanted)
         fitting = [(end - start, at) for at, (start, end) in enumerate(gaps) if end - start >= wanted]
         if fitting:
             at = min(fitting)[1]

@@ -19,6 +19,7 @@ from hlocc.memory import arena
 STACK_BUFFER_BYTES = 256  # arrays this small go on the stack, from where LLVM lifts them into registers
 STACK_BYTES = 1 << 15
 REUSE_BYTES = 1 << 16  # a smaller temporary is not worth the freedom that a kernel loses by working in place
+MAX_HOSTS = 8  # results that take in temporaries
 SWAP_BYTES = 512  # loop state this large trades places with its next value, and is not copied
 
 
@@ -36,6 +37,7 @@ class Buffer:
     shape: Shape
     home: Home = Home.ARENA
     place: int = 0  # the number of an argument or result; an offset among the constants or in the arena
+    offset: int = 0  # of a temporary that lies in a result
     first: int = 0
     last: int = 0
     is_swapped: bool = False  # so its address is not known until the program runs
@@ -87,7 +89,7 @@ def partial_offsets(kernel: Kernel) -> tuple[dict[Instruction, int], int]:
     return offsets, size
 
 
-def assign(entry: Plan, aliases: Mapping[int, int], stack_bytes: int = STACK_BYTES) -> Assignment:
+def assign(entry: Plan, aliases: Mapping[int, int], is_for_cpu: bool = True) -> Assignment:
     """`aliases` maps results to the arguments whose values they hold at the start."""
     results = [Buffer(value.shape, Home.RESULT, k) for k, value in enumerate(entry.results)]
     arguments = [Buffer(value.shape, Home.ARGUMENT, k) for k, value in enumerate(entry.parameters)]
@@ -99,10 +101,31 @@ def assign(entry: Plan, aliases: Mapping[int, int], stack_bytes: int = STACK_BYT
     temporaries = [buffer for buffer in program.temporaries if not buffer.merged_into]
     stack = 0
     for buffer in temporaries:
-        if buffer.bytes <= STACK_BUFFER_BYTES and stack < stack_bytes:
+        if buffer.bytes <= STACK_BUFFER_BYTES and stack < STACK_BYTES and is_for_cpu:
             buffer.home, stack = Home.STACK, stack + arena.aligned(buffer.bytes)
+    if is_for_cpu:
+        _lodge_in_results(program, [buffer for k, buffer in enumerate(results) if k not in aliases])
     sizes = [_place([buffer for buffer in temporaries if buffer.home is home]) for home in (Home.ARENA, Home.SCRATCH)]
     return Assignment(program.frames, bytes(program.constant_data), *sizes)
+
+
+def _lodge_in_results(program: _Program, results: Sequence[Buffer]) -> None:
+    """Move large temporaries into results that are not written until they are dead."""
+    hosts = [buffer for buffer in results if buffer.bytes >= REUSE_BYTES and not buffer.is_swapped]
+    written = dict.fromkeys(sorted(hosts, key=lambda buffer: -buffer.bytes)[:MAX_HOSTS], program.clock)
+    for buffer in program.temporaries:
+        if (host := buffer.final()) in written:
+            written[host] = min(written[host], buffer.first)
+    large = [buffer for buffer in program.temporaries if buffer.bytes >= REUSE_BYTES]
+    large.sort(key=lambda buffer: (buffer.first - buffer.last, -buffer.bytes))
+    for host, start in written.items():
+        top = 0
+        for guest in large:
+            is_free = guest.home is Home.ARENA and not (guest.merged_into or guest.is_swapped) and guest.last < start
+            # A caller's result may be aligned only to its own type.
+            if is_free and top + guest.bytes <= host.bytes and guest.shape.dtype.bytes <= host.shape.dtype.bytes:
+                guest.home, guest.place, guest.offset = Home.RESULT, host.place, top
+                top += arena.spaced(guest.bytes)
 
 
 def _place(buffers: Sequence[Buffer]) -> int:

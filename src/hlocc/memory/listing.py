@@ -20,7 +20,9 @@ def to_text(assignment: Assignment) -> str:
 def _place(buffer: Buffer) -> str:
     if buffer.home is Home.STACK:
         return "stack"
-    return f"{buffer.home.value}{' ' if buffer.home in (Home.ARGUMENT, Home.RESULT) else '+'}{buffer.place}"
+    if buffer.home in (Home.ARGUMENT, Home.RESULT):
+        return f"{buffer.home.value} {buffer.place}" + (f"+{buffer.offset}" if buffer.offset else "")
+    return f"{buffer.home.value}+{buffer.place}"
 
 
 def _describe(buffer: Buffer) -> str:
