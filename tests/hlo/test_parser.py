@@ -140,3 +140,8 @@ def test_a_built_graph_prints_with_unique_names():
 def test_a_long_chain_needs_no_recursion():
     steps = "".join(f"x{n + 1} = f32[] negate(x{n})\n" for n in range(5000))
     assert len(load(f"main {{ x0 = f32[] parameter(0)\n{steps}}}").entry.instructions) == 5001
+
+
+def test_an_empty_constant_with_many_rows_is_short():
+    text = "ENTRY e { ROOT c = f32[1000000,1000000,0] constant({}) }"
+    assert "constant({})" in hlo.to_text(hlo.parse(hlo.read(text)))

@@ -97,10 +97,10 @@ def test_a_temporary_replaces_one_that_dies_unless_another_tile_reads_it(read, a
     def function(x):
         t = jnp.sort(x, 0)
         u = (read(t) - read(t).max(1, keepdims=True)) / 3
-        return u + u.T
+        return (u * u.T).sum(1)
 
     x = whole_numbers(1024, 1024)
-    check(function, x)
+    check(function, x, exact=False)
     assert compilation(text_of(function, x)).buffers.arena_bytes // x.nbytes == arrays
 
 

@@ -52,9 +52,8 @@ class Routine:
             local = self.b.local(element, max(buffer.bytes * 8 // element.bits, 1))
             return self.addresses.setdefault(buffer, local.address)
         if buffer.home in (Home.ARGUMENT, Home.RESULT):
-            return self.b.advance(
-                Pointer(self.b.load(self.homes[buffer.home], buffer.place), I8), buffer.offset
-            ).address
+            start = Pointer(self.b.load(self.homes[buffer.home], buffer.place), I8)
+            return self.b.advance(start, buffer.offset).address
         return self.b.advance(self.homes[buffer.home], buffer.place).address
 
     def table(self, addresses: Sequence[Value]) -> Pointer:

@@ -20,6 +20,7 @@ _PART = r"\s*+((?:[^\s(),]|\(\w++\))++)\s*+"
 _COMPLEX = re.compile(rf"\({_PART},{_PART}\)")
 _NAN_PAYLOAD = re.compile(r"(-?nan)\((0x[0-9a-fA-F]+)\)")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
+_MAX_EMPTY_ROWS = 1000  # an empty array with more is written as one pair of braces
 
 
 def read_array(text: str, shape: Shape) -> Array:
@@ -43,7 +44,7 @@ def _words(text: str, dims: Dims, words_per_value: int) -> list[str]:
     words = text.replace(",", " ").replace("{", " ").replace("}", " ").split()
     if len(words) != math.prod(dims) * words_per_value:
         raise ValueError(f"expected {math.prod(dims)} values, found {len(words) // words_per_value}")
-    if not dims and "{" not in text and "}" not in text:
+    if (not dims and "{" not in text and "}" not in text) or (0 in dims and "".join(text.split()) == "{}"):
         return words
     if 0 in dims:  # braces nest no deeper than the first empty dimension
         dims = dims[: dims.index(0) + 1]
@@ -121,6 +122,8 @@ def _payload_mask(dtype: DType) -> int:
 
 
 def write_array(array: Array) -> str:
+    if not array.size and math.prod(filter(None, array.shape)) > _MAX_EMPTY_ROWS:
+        return "{}"
     dtype = FROM_NUMPY[array.dtype]
     flat = np.ascontiguousarray(array).reshape(-1)
     if dtype is PRED:
