@@ -100,3 +100,9 @@ def test_a_product_and_its_transpose_are_one_dot(pattern):
     arguments = whole_numbers(*batch, 40, 9), whole_numbers(*batch, 5, 9)
     assert opcodes(both, *arguments).count("dot") == 1
     check(both, *arguments)
+
+
+def test_negating_twice_is_nan_in_a_type_without_a_sign():
+    text = "ENTRY e { x = f8e8m0fnu[3] parameter(0) y = f8e8m0fnu[3] negate(x) ROOT z = f8e8m0fnu[3] negate(y) }"
+    result = hlocc.compile(text, cache=False)(np.ones(3, jnp.float8_e8m0fnu))
+    assert np.isnan(result.astype(np.float32)).all()
