@@ -38,7 +38,7 @@ def random_array(shape: Shape, generator: np.random.Generator) -> Array:
         return np.asarray(generator.standard_normal(shape.dims, precision) * scale, precision)
 
     # Vectors and scalars tend to be scales, variances and step sizes, which must be positive.
-    real = np.asarray(np.abs(draw())) if shape.rank < 2 or shape.dtype.name == "f8e8m0fnu" else draw()
+    real = np.asarray(np.abs(draw())) if shape.rank < 2 or shape.dtype.is_unsigned_float else draw()
     return convert(make_complex(real, draw()) if shape.dtype.is_complex else real, shape.dtype)
 
 

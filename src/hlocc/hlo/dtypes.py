@@ -54,6 +54,11 @@ class DType:
         """The least and greatest value of an integer type or pred."""
         return (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_signed else (0, (1 << self.bits) - 1)
 
+    @property
+    def is_unsigned_float(self) -> bool:
+        """f8e8m0fnu is an exponent alone: anything negative is NaN in it."""
+        return self.name == "f8e8m0fnu"
+
 
 DTYPES: dict[str, DType] = {}
 

@@ -13,7 +13,7 @@ from hlocc.llvm.template import expand, structure
 from hlocc.machine import Machine
 from hlocc.options import MAX_THREADS
 from hlocc.runtime import blocks, threads, workers
-from hlocc.runtime.abi import Signature
+from hlocc.runtime.abi import Signature, share_out_scratch
 
 CONSTANTS_SECTION = ".rodata.hlocc"
 
@@ -92,16 +92,7 @@ entry:
   %workspace = call ptr @hlocc_take_block(i64 %workspace_bytes)
   %first_scratch = getelementptr i8, ptr %workspace, i64 {offset}
   %no_workspace = icmp eq ptr %workspace, null
-  br i1 %no_workspace, label %fail, label %share_out
-share_out:
-  %thread = phi i64 [0, %entry], [%next_thread, %share_out]
-  %scratch = phi ptr [%first_scratch, %entry], [%next_scratch, %share_out]
-  %slot = getelementptr ptr, ptr %scratches, i64 %thread
-  store ptr %scratch, ptr %slot
-  %next_scratch = getelementptr i8, ptr %scratch, i64 {stride}
-  %next_thread = add i64 %thread, 1
-  %more = icmp ult i64 %next_thread, %threads
-  br i1 %more, label %share_out, label %start
+{share_out_scratch(stride, then="start")}
 start:
 {copies}
   store ptr %should_stop, ptr Asker(%asker).should_stop

@@ -96,8 +96,7 @@ def drop_repeated_sum(reduction: Instruction) -> Instruction | None:
 @ARITHMETIC.on("negate", "not")
 def cancel_repeat(instruction: Instruction) -> Instruction | None:
     (inner,) = instruction.operands
-    is_lossy = instruction.dtype.name == "f8e8m0fnu"  # it has no sign, so every negation is NaN
-    return inner.operands[0] if inner.opcode == instruction.opcode and not is_lossy else None
+    return inner.operands[0] if inner.opcode == instruction.opcode and not inner.dtype.is_unsigned_float else None
 
 
 @ARITHMETIC.on("select")

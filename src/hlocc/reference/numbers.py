@@ -91,7 +91,7 @@ def total_order_key(x: Array) -> Array:
     dtype = type_of(x)
     if not dtype.is_float:
         return native(x)
-    if dtype.name == "f8e8m0fnu":  # It has no sign.
+    if dtype.is_unsigned_float:
         return to_bits(x)
     bits, sign = to_bits(x), 1 << dtype.bits - 1
     magnitude = (bits & (sign - 1)).astype(f"i{dtype.bytes}")

@@ -60,3 +60,18 @@ class Image:
     grid: tuple[int, int] = (1, 1)  # replicas and partitions
     exchanges: tuple[tuple[Any, ...], ...] = ()  # the fields of each `Exchange`, by number
     digest: str = ""  # of the module, if its results depend on other devices or on which device runs it
+
+
+def share_out_scratch(stride: int | str, then: str) -> str:
+    """IR that ends an entry block: `%fail` if `%no_workspace`, or else fill `%scratches` from `%first_scratch` on."""
+    return f"""\
+  br i1 %no_workspace, label %fail, label %share_out
+share_out:
+  %thread = phi i64 [0, %entry], [%next_thread, %share_out]
+  %scratch = phi ptr [%first_scratch, %entry], [%next_scratch, %share_out]
+  %slot = getelementptr ptr, ptr %scratches, i64 %thread
+  store ptr %scratch, ptr %slot
+  %next_scratch = getelementptr i8, ptr %scratch, i64 {stride}
+  %next_thread = add i64 %thread, 1
+  %more = icmp ult i64 %next_thread, %threads
+  br i1 %more, label %share_out, label %{then}"""

@@ -8,6 +8,7 @@ from __future__ import annotations
 from ctypes import c_int32, c_int64, c_void_p, py_object
 
 from hlocc.llvm.template import structure
+from hlocc.runtime.abi import share_out_scratch
 
 Leaf = structure(
     "Leaf",
@@ -343,16 +344,7 @@ entry:
   %stride = load i64, ptr Program(%program).scratch_stride
   %first_scratch = getelementptr i8, ptr %workspace, i64 %offset
   %no_workspace = icmp eq ptr %workspace, null
-  br i1 %no_workspace, label %fail, label %share_out
-share_out:
-  %thread = phi i64 [0, %entry], [%next_thread, %share_out]
-  %scratch = phi ptr [%first_scratch, %entry], [%next_scratch, %share_out]
-  %slot = getelementptr ptr, ptr %scratches, i64 %thread
-  store ptr %scratch, ptr %slot
-  %next_scratch = getelementptr i8, ptr %scratch, i64 %stride
-  %next_thread = add i64 %thread, 1
-  %more = icmp ult i64 %next_thread, %threads
-  br i1 %more, label %share_out, label %run
+{share_out_scratch("%stride", then="run")}
 run:
   %main = load ptr, ptr Program(%program).main
   %constants = load ptr, ptr Program(%program).constants
