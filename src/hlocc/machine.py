@@ -17,8 +17,14 @@ class Machine:
     has_rounding: bool  # floor and its kin without a library call
     l1_bytes: int
     l2_bytes: int
+    l3_bytes: int
     threads: int
     is_branch_free: bool = False  # math functions are straight-line code, for LLVM to vectorise
+
+    @property
+    def has_bypassing_stores(self) -> bool:
+        """Stores that go straight to memory. Arm's cores notice for themselves when to do that."""
+        return self.triple.startswith("x86_64")
 
     @property
     def is_gpu(self) -> bool:

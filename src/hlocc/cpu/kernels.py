@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from hlocc.cpu import prefetch
+from hlocc.cpu import prefetch, streaming
 from hlocc.cpu.microkernel import emit_contraction
 from hlocc.cpu.nest import emit_nest
 from hlocc.cpu.scan import emit_scan
@@ -65,6 +65,8 @@ class Compiled(NamedTuple):
 def emit_kernel(name: str, kernel: Kernel, site: Site, machine: Machine, is_plain: bool) -> Compiled:
     body = _Emitter(name, kernel, site, machine, is_plain, is_task=kernel.tasks > 1)
     body.emit_tiles()
+    if body.far_outputs:
+        body.b.drain_stores()
     body.b.function.subject = ", ".join(f"{output.name}: {output.shape}" for output in kernel.outputs)
     if not body.partials:
         return Compiled(body.b.function, None, body.scratch_bytes)
@@ -93,6 +95,8 @@ class _Emitter:
         for array, address, aliasing in zip([*kernel.inputs, *kernel.outputs], addresses, site.aliasing, strict=False):
             pointer = Pointer(address, formats.memory_type(array.dtype), aliasing)
             self.views[array] = View(b.settle(pointer) if array in kernel.inputs else pointer, array.shape)
+        self.ahead = prefetch.distances(kernel, machine)
+        self.far_outputs = set() if site.is_in_place or is_plain else streaming.far_outputs(kernel, machine)
         self.partials, self.share = partial_offsets(kernel)
         self.workspace = Pointer(addresses[-1], I8, site.aliasing[-1]) if self.partials else self.scratch
 
@@ -131,10 +135,9 @@ class _Emitter:
         kernel = self.kernel
         spans = spans_in(kernel, cuts)
         views, top = self._scratch_views(spans, outer_views)
-        ahead = prefetch.distances(kernel, self.b.machine)
         for stage in kernel.stages:
             self._scratch_top = top
-            far = {x: views[x]._replace(ahead=distance) for x, distance in ahead.get(stage, {}).items()}
+            far = {x: views[x]._replace(ahead=distance) for x, distance in self.ahead.get(stage, {}).items()}
             generator = Generator(self.memory, stage.members, views | far if far else views)
             tile = Tile(
                 stage,
@@ -147,6 +150,7 @@ class _Emitter:
                 self.site.is_in_place,
                 self.site.is_in_loop,
                 kernel.accumulates(stage),
+                self.far_outputs,
             )
             self.indices.look_up = generator.look_up
             SCHEDULES[stage.kind](tile)

@@ -11,18 +11,20 @@ from typing import NamedTuple
 from hlocc.cpu.blocking import row_blocks
 from hlocc.cpu.nesting import plan_nest
 from hlocc.cpu.space import Axis, chunk_counts, chunk_starts
+from hlocc.cpu.streaming import bypassing_stores
 from hlocc.cpu.tile import Tile
 from hlocc.fusion.stage import Kind, Root
 from hlocc.fusion.tiles import Point, at_point
 from hlocc.hlo.graph import Instruction
-from hlocc.index.expr import Expr, constant
+from hlocc.index.expr import ZERO, Expr, constant
 from hlocc.kernel import shuffles
-from hlocc.kernel.access import Store
+from hlocc.kernel.access import LINE_BYTES, Store
 from hlocc.kernel.builder import Variable
 from hlocc.kernel.generator import reducing_opcode
 from hlocc.kernel.indices import lane_of, vector_runs, whole_runs
 from hlocc.kernel.ir import Value
 
+MIN_SKEWED_BLOCKS = 8
 LONG_SUM = 64  # terms in one lane, beyond which a float sum is taken in blocks
 LONG_PLAIN_PRODUCT = 4096  # terms; up to here a plain contraction keeps the one total that Polly can reorder around
 
@@ -55,6 +57,7 @@ class _Nest:
         self.vector = next((axis for axis in axes if axis.lanes > 1), None)
         self.reductions = [root for root in tile.stage.roots if root.terms is not None]
         self.elementwise = [root for root in tile.stage.roots if root.terms is None]
+        self.bypassing = bypassing_stores(tile, self.space, axes)
         self.chunks = chunk_counts(self.reduced)
         self.chunk: Expr | None = None  # the number of the chunk of terms that is being summed
 
@@ -75,7 +78,7 @@ class _Nest:
         elif axis.transposed:
             self._transposed_loops(axis, inner, points)
         else:
-            for positions in self._steps(axis):
+            for positions in self._steps(axis, points[0]):
                 self._kept_loops(inner, [{**point, axis.variable: at} for at in positions for point in points])
 
     def _transposed_loops(self, across: Axis, inner: Sequence[Axis], points: list[Point]) -> None:
@@ -89,7 +92,7 @@ class _Nest:
                     self._kept_loops(jammed, [point | each for each in here for point in points])
                     self.tile.memory.tile_variable = None
 
-    def _steps(self, axis: Axis) -> Iterator[list[Expr]]:
+    def _steps(self, axis: Axis, outer: Point | None = None) -> Iterator[list[Expr]]:
         """Open the loops of an axis in turn. Each gives the positions that one trip covers."""
         step = max(axis.lanes, axis.jam)
         for low, high in itertools.pairwise([0, *axis.cuts, axis.variable.high + 1]):
@@ -97,10 +100,12 @@ class _Nest:
                 blocks = self._window_blocks(axis, low, high)
             elif axis.jam > 1 and self.tile.stage.kind is Kind.CONTRACTION and not axis.cuts:
                 blocks = self._even_blocks(axis)
+            elif outer is not None and (skew := self._skew(axis, outer, low, high)) is not None:
+                blocks = self._overlapping_blocks(axis, high - low, skew)
             elif axis.overlaps and high - low > step and (high - low) % step:
-                blocks = self._overlapping_blocks(high - low, step)
+                blocks = self._overlapping_blocks(axis, high - low, ZERO)
             else:
-                blocks = self.indices.blocks(high - low, step)
+                blocks = self.indices.blocks(high - low, step, axis.streams)
             for start, length in blocks:
                 first = start + low
                 yield self._vectors(axis, first, length) if axis.lanes > 1 else [first + k for k in range(length)]
@@ -113,9 +118,21 @@ class _Nest:
         for first, count, height in row_blocks(axis.extent, axis.jam):
             yield from ((start + first, height) for start, _ in self.indices.blocks(count * height, height))
 
-    def _overlapping_blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:
-        with self.indices.loop("block", 0, math.ceil(size / step)) as block:
-            yield (block * step).clamp(0, size - step), step
+    def _skew(self, axis: Axis, outer: Point, low: int, high: int) -> Expr | None:
+        """How far into a cache line a run of bypassing stores starts, unless it is known to start one."""
+        store = next(iter(self.bypassing.values()), None)
+        if not store or axis is not self.vector or store.position.stride(axis.variable) != 1:
+            return None
+        line = min(LINE_BYTES // store.view.shape.dtype.bytes, axis.lanes)
+        skew = store.position.substitute(outer | {axis.variable: constant(low)}) % line
+        is_known = skew.variables.isdisjoint(each.variable for each in self.kept)
+        return skew if skew.high and is_known and high - low >= MIN_SKEWED_BLOCKS * axis.lanes else None
+
+    def _overlapping_blocks(self, axis: Axis, size: int, skew: Expr) -> Iterator[tuple[Expr, int]]:
+        """Whole blocks, on a grid that starts `skew` early. Those at the ends move in to fit."""
+        step, count = axis.lanes, math.ceil((size + skew.high) / axis.lanes)
+        with self.indices.loop("block", 0, count) as block:
+            yield (self.indices.dealt(block, count, axis.streams) * step - skew).clamp(0, size - step), step
 
     def _window_blocks(self, axis: Axis, low: int, high: int) -> Iterator[tuple[Expr, int]]:
         """The part of `low..high` that is in this tile, which is known only at run time."""
@@ -188,7 +205,8 @@ class _Nest:
         with self.indices.loop("sum", 0, math.ceil(trips / length)) as block:
             parts = self._new_totals([total.variables[0].type.lanes for total in totals[:: len(self.reductions)]])
             with self.indices.run("term", block * length, length, trips) as trip:
-                yield self._vectors(axis, trip * axis.lanes, axis.lanes), parts
+                first = self.indices.dealt(trip, trips, axis.streams) * axis.lanes
+                yield self._vectors(axis, first, axis.lanes), parts
             for total, part in zip(totals, parts, strict=True):
                 total.set(self.generator.combine(total.root.instruction, total.get(), part.get()))
         if rest := axis.extent % axis.lanes:
@@ -212,6 +230,7 @@ class _Nest:
         for here in coordinates:
             for root in self.elementwise:
                 view, at = self.tile.views[root.outputs[0]], at_point(root.at, here)
+                view = view._replace(bypasses_caches=True) if root.outputs[0] in self.bypassing else view
                 array, index = root.source or (root.instruction, root.at)
                 stores.append(Store(view, view.position(at), generator.element(array, at_point(index, here))))
 

@@ -7,6 +7,7 @@ import math
 
 from hlocc.cpu.blocking import plan_contraction
 from hlocc.cpu.space import Access, Axis, Space
+from hlocc.cpu.streaming import deal_into_streams
 from hlocc.cpu.tile import Tile
 from hlocc.fusion import cost
 from hlocc.fusion.stage import Kind, Stage
@@ -79,6 +80,9 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     is_regular = all(access.position.stride(vector.variable) is not None for access in space.accesses)
     vector.lanes = vector.lanes if is_regular else min(width, vector.lanes)
     vector.overlaps = body > 24 and is_regular and not (totals or tile.is_in_place)
+
+    if copies == 1 and not across and vector is space.axes[-1]:
+        deal_into_streams(tile, space)
 
     kept = [axis for axis in space.axes if not axis.is_reduced and axis is not vector]
     reduced = [axis for axis in space.axes if axis.is_reduced and axis is not vector]

@@ -27,6 +27,7 @@ class Axis:
     jam: int = 1  # trips taken at once as copies of the body
     transposed: int = 0  # trips that read one transposed tile
     chunk: int = 0  # trips after which the totals go to memory
+    streams: int = 1  # parts of the range that take turns
     overlaps: bool = False  # the last vector steps back to be whole
 
     @property

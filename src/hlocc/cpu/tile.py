@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from hlocc.fusion import cost
 from hlocc.fusion.stage import Stage
 from hlocc.fusion.tiles import Point, Span
+from hlocc.hlo.graph import Instruction
 from hlocc.index.expr import Expr
 from hlocc.kernel.generator import Generator
 from hlocc.kernel.indices import lane_of, vector_runs
@@ -27,6 +28,7 @@ class Tile:
     is_in_place: bool  # an output shares memory with an input, so no element may be computed twice
     is_in_loop: bool
     resumes: bool  # reductions add to what their outputs already hold
+    far_outputs: set[Instruction]  # these need not stay in any cache
 
     def __post_init__(self) -> None:
         self.b = self.generator.b

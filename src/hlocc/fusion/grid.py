@@ -139,7 +139,7 @@ def choose_grid(
     contracts = any(stage.kind is Kind.CONTRACTION for stage in stages)
     wanted = tasks
     is_stencil = len(set(stages[0].loads)) > len({load.array for load in stages[0].loads})
-    if len(stages) > 1 or (not contracts and (stages[0].reduced or is_stencil)):
+    if len(stages) > 1 or (not contracts and (is_stencil or (stages[0].reduced and not _sums_rows(stages[0], axes)))):
         loaded = {load.array for stage in stages for load in stage.loads if load.array.size * 4 > stage.points}
         touched = sum(array.shape.bytes for array in loaded.union(*(stage.outputs for stage in stages)))
         wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts or is_stencil else 2 * machine.l1_bytes))
@@ -157,6 +157,11 @@ def choose_grid(
         whole_sums = plan([axis for axis in axes if not any(axis[stage] in stage.reduced for stage in stages)])
         return whole_sums if whole_sums[1] > 2 * best[1] else best
     return best
+
+
+def _sums_rows(stage: Stage, axes: Sequence[Axis]) -> bool:
+    """Whether a tile is whole rows, each reduced in one pass, so that a smaller one would keep nothing in cache."""
+    return stage.reduced == {len(stage.dims) - 1} and bool(axes) and axes[0][stage] not in stage.reduced
 
 
 def _cut_into(wanted: int, stages: Sequence[Stage], axes: Sequence[Axis], work: dict[Stage, int]) -> list[GridAxis]:

@@ -26,6 +26,7 @@ MAX_KERNEL_SIZE = 600
 ENOUGH_TILES = 4
 MAX_BETWEEN = 6
 FEW_ROWS = 256  # of a contraction, such that a tile of columns may read them all
+LONG_WORK = 80_000  # cycles, beside which one more barrier is nothing
 ROUNDS = 4  # a merge may have to wait for the stages on the way between its two
 _ALONE = (Kind.UPDATE, Kind.SCATTER, Kind.OPAQUE)
 
@@ -126,6 +127,9 @@ class Grouping:
             ]
         pairs = (x | y for y in b.axes for x in a.axes if grid.extent_of(x) == grid.extent_of(y))
         axes = [axis for axis in pairs if all(_lines_up(axis, each) for each in links)]
+        light, heavy = sorted((a, b), key=lambda group: group.work)
+        if self.is_spoilt(heavy, light.work, axes):
+            return "the larger would have to be tiled across its rows, for the sake of one that does little"
         if self.fits(stages, axes, work):
             return Group(stages, axes, work)
         if axes:
@@ -139,6 +143,13 @@ class Grouping:
 
     def kernel(self, stages: list[Stage], axes: list[Axis], work: int) -> Kernel:
         return Kernel(stages, work, *grid.choose_grid(stages, axes, self.work, self.machine))
+
+    def is_spoilt(self, group: Group, other_work: int, axes: list[Axis]) -> bool:
+        """Whether a group loses more than it gains by taking in a little more work, and keeping only `axes`."""
+        if not (axes and other_work < cost.PARALLEL_CYCLES and group.work > LONG_WORK):
+            return False
+        is_walk = all(stage.kind is not Kind.CONTRACTION for stage in group.stages)  # through memory, in order
+        return is_walk and not any(group.axes[0].items() <= axis.items() for axis in axes)
 
     def fits(self, stages: list[Stage], axes: list[Axis], work: int) -> bool:
         """Whether stages that share only `axes` make a good kernel."""

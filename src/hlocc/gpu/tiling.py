@@ -8,6 +8,7 @@ from functools import cached_property
 
 from hlocc.fusion import grid
 from hlocc.fusion.grouping import Grouping
+from hlocc.fusion.groups import Group
 from hlocc.fusion.kernel import Axis, GridAxis, Kernel
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.fusion.tiles import Span, part_written, spans_of
@@ -32,6 +33,9 @@ class BlockGrouping(Grouping):
         if len(stages) > 1:
             return Kernel(stages, work, self._shared_grid(stages, axes)[0])
         return Kernel(stages, work, reduction_grid(stages[0]) if is_reduction(stages[0]) else [])
+
+    def is_spoilt(self, group: Group, other_work: int, axes: list[Axis]) -> bool:
+        return False  # a launch costs more than any order of tiles
 
     def fits(self, stages: list[Stage], axes: list[Axis], work: int) -> bool:
         if not all(self._may_share(stage) for stage in stages):

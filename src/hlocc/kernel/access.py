@@ -26,6 +26,7 @@ class View(NamedTuple):
     shape: Shape
     origin: Index | None = None
     ahead: int = 0  # loads of vectors also ask for what lies this many elements further on
+    bypasses_caches: bool = False  # when whole vectors are stored
 
     def position(self, index: Index) -> Expr:
         if self.origin:
@@ -152,10 +153,17 @@ class Memory:
             is_woven = [store.position.offset - position.offset for store in run] == list(range(len(run)))
             if lane and len(run) > 1 and is_woven and position.stride(lane) == len(run):
                 woven = shuffles.interleave(self.b, [store.value for store in run])
-                self.b.store(self.indices.advance(view.pointer, position.substitute({lane: ZERO})), 0, woven)
+                self._store_run(view, position.substitute({lane: ZERO}), woven)
             else:
                 for store in run:
                     self._store(*store)
+
+    def _store_run(self, view: View, start: Expr, value: Value) -> None:
+        pointer = self.indices.advance(view.pointer, start)
+        if view.bypasses_caches:
+            self.b.store_past_caches(pointer, value)
+        else:
+            self.b.store(pointer, 0, value)
 
     def _store(self, view: View, position: Expr, value: Value) -> None:
         b, lane = self.b, position.lane
@@ -165,7 +173,7 @@ class Memory:
         first, offsets = lane_offsets(position, lane)
         if offsets and sorted(offsets) == list(range(min(offsets), max(offsets) + 1)):
             in_order = b.shuffle(value, sorted(range(len(offsets)), key=offsets.__getitem__))
-            b.store(self.indices.advance(view.pointer, first + min(offsets)), 0, in_order)
+            self._store_run(view, first + min(offsets), in_order)
         elif offsets:
             pointer = self.indices.advance(view.pointer, first)
             for k, offset in enumerate(offsets):

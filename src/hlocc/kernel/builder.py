@@ -6,6 +6,7 @@ allow. A scalar that meets a vector is splat, so the same code serves every widt
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from hlocc.hlo.attributes import Array, Literal
 from hlocc.kernel.ir import I1, I32, I64, POINTER, VOID, Block, Function, If, Loop, Operand, Pointer, Type, Value, While
 from hlocc.machine import Machine
 
+MIN_BYPASSING_BYTES = 16
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _FOLDS |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "lshr": 0, "ashr": 0, "mul": 1, "and": -1}
@@ -237,6 +239,24 @@ class Builder:
     def store(self, pointer: Pointer, at: Value | int, value: Value) -> None:
         assert value.type.scalar == pointer.element, f"store of {value.type} to {pointer.element}"
         self.effect("store", VOID, (self.advance(pointer, at).address, value), pointer.aliasing)
+
+    def store_past_caches(self, pointer: Pointer, value: Value) -> None:
+        """Straight to memory, if the store is aligned. Other threads are sure to see it only after `drain_stores`."""
+        size = value.type.lanes * value.type.bits // 8
+        piece = math.gcd(size, self.machine.vector_bytes)
+        if piece < MIN_BYPASSING_BYTES:
+            self.store(pointer, 0, value)
+            return
+        with self.when(self.compare("eq", self.cast("ptrtoint", pointer.address, I64) & piece - 1, 0)):
+            lanes = 8 * piece // value.type.bits
+            for first in range(0, value.type.lanes, lanes):
+                part = self.shuffle(value, range(first, first + lanes))
+                self.effect("bypass", VOID, (self.advance(pointer, first).address, part), piece)
+        with self.otherwise():
+            self.store(pointer, 0, value)
+
+    def drain_stores(self) -> None:
+        self.call("llvm.x86.sse.sfence")
 
     def prefetch(self, pointer: Pointer, is_for_writing: bool) -> None:
         """Any address will do."""

@@ -63,14 +63,23 @@ class Indices:
             with self.b.loop(name, self.value(first), self.value(last)) as counter:
                 yield self.symbol(name, counter, first.low, max(last.high - 1, first.low))
 
-    def blocks(self, size: int, step: int) -> Iterator[tuple[Expr, int]]:
+    def blocks(self, size: int, step: int, streams: int = 1) -> Iterator[tuple[Expr, int]]:
         """Loop over `0..size` in whole steps, then take what is left. Gives each block's start and length."""
         whole, rest = divmod(size, step)
         if whole:
             with self.loop("block", 0, whole) as block:
-                yield block * step, step
+                yield self.dealt(block, whole, streams) * step, step
         if rest:
             yield constant(whole * step), rest
+
+    def dealt(self, trip: Expr, trips: int, streams: int) -> Expr:
+        """The trips of a loop in another order: its range is cut into `streams` parts, which take turns."""
+        if streams == 1 or trips < 2 * streams:
+            return trip
+        (length, longer), stream = divmod(trips, streams), trip % streams
+        return self.symbol(
+            "dealt", self.value(stream * length + stream.clamp(0, longer) + trip // streams), 0, trips - 1
+        )
 
     def run(self, name: str, start: Expr, length: int, limit: int) -> AbstractContextManager[Expr]:
         """A loop of `length` trips from `start`, which stops short at `limit`."""

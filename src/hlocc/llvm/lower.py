@@ -15,7 +15,7 @@ from hlocc.options import Options
 
 _BINARY = {"add", "sub", "mul", "sdiv", "udiv", "srem", "urem", "and", "or", "xor", "shl", "lshr", "ashr"}
 _BINARY |= {"fadd", "fsub", "fmul", "fdiv", "frem"}
-_CASTS = {"trunc", "sext", "zext", "fptrunc", "fpext", "fptosi", "fptoui", "sitofp", "uitofp", "bitcast"}
+_CASTS = {"trunc", "sext", "zext", "fptrunc", "fpext", "fptosi", "fptoui", "sitofp", "uitofp", "bitcast", "ptrtoint"}
 _FLOATS = {16: "half", 32: "float", 64: "double"}
 _PACKING = {16: "<e", 32: "<f", 64: "<d"}
 
@@ -212,6 +212,9 @@ class _FunctionWriter:
                 tags = self.unit.metadata.tags(self.function, detail, is_load=False)
                 alignment = self._alignment(address, stored)
                 return f"store {self._typed(stored)}, {self._typed(address)}, align {alignment}{tags}"
+            case "bypass":
+                (address, stored), hint = map(self._typed, operands), self.unit.metadata.node("i32 1")
+                return f"store {stored}, {address}, align {detail}, !nontemporal {hint}"
             case "get":
                 return f"load {type}, {self._typed(operands[0])}"
             case "set":

@@ -27,6 +27,7 @@ def gpu_machine(sm: int) -> Machine:
         has_rounding=True,
         l1_bytes=48 * 1024,
         l2_bytes=6 * 1024 * 1024,
+        l3_bytes=0,
         threads=1,
     )
 

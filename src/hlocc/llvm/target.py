@@ -105,6 +105,7 @@ def _machine(
         has_rounding=is_arm or "sse4.1" in has,
         l1_bytes=caches.get(1, 32 * 1024),
         l2_bytes=caches.get(2, 512 * 1024),
+        l3_bytes=caches.get(3, 32 << 20),
         threads=threads,
         is_branch_free=schedule == "plain",
     )

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Range
-from hlocc.hlo.dtypes import PRED, S64
+from hlocc.hlo.dtypes import BF16, F16, PRED, S16, S64
 from hlocc.hlo.graph import Computation, Instruction
-from hlocc.hlo.patterns import splat_value
+from hlocc.hlo.opcodes import ELEMENTWISE
+from hlocc.hlo.patterns import combining_opcode, splat_value
 from hlocc.hlo.shapes import Shape
 from hlocc.passes.arithmetic import known_value
 from hlocc.passes.rewrite import RuleSet
@@ -17,6 +18,7 @@ from hlocc.passes.rewrite import RuleSet
 IDIOMS = RuleSet()
 
 MAX_CHAINED_UPDATES = 8
+MIN_KEYED_TERMS = 16  # to repay turning the extreme back into a float
 
 
 def _map(computation: Computation, arrays: Sequence[Instruction]) -> Instruction:
@@ -150,3 +152,24 @@ def find_extreme_then_its_place(reduction: Instruction) -> Instruction | None:
     # The value is seldom used. Where it is, the original has the sign of a zero and the payload of a NaN.
     original = reduction.with_operands([values, ops.elementwise("maximum", places, 0), initial, first])
     return ops.make_tuple([ops.element(original, 0), place])
+
+
+@IDIOMS.on("reduce")
+def compare_half_floats_as_integers(reduction: Instruction) -> Instruction | None:
+    """The extreme of 16-bit floats in memory is that of their bits, put in order. A register holds twice as many."""
+    x, opcode = reduction.operands[0], combining_opcode(reduction["to_apply"])
+    if opcode not in ("maximum", "minimum") or x.dtype not in (BF16, F16) or x.opcode in ELEMENTWISE:
+        return None
+    sign = 1 if opcode == "maximum" else -1
+    if splat_value(reduction.operands[1]) != -sign * math.inf or x.size < MIN_KEYED_TERMS * reduction.size:
+        return None
+
+    def reverse_negatives(bits: Instruction) -> Instruction:
+        is_negative = ops.elementwise("shift-right-arithmetic", bits, 15)
+        return ops.elementwise("xor", bits, ops.elementwise("and", is_negative, 0x7FFF))
+
+    # NaNs lie at both ends of that order. Those at the losing end wrap round to the other.
+    nans = sign * ((1 << x.dtype.float_info.nmant) - 1)
+    keys = ops.elementwise("subtract", reverse_negatives(ops.bitcast_convert(x, S16)), nans)
+    best = ops.reduce(opcode, keys, S16.limits[sign < 0], reduction["dimensions"])
+    return ops.bitcast_convert(reverse_negatives(ops.elementwise("add", best, nans)), x.dtype)
