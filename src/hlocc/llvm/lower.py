@@ -213,8 +213,9 @@ class _FunctionWriter:
                 alignment = self._alignment(address, stored)
                 return f"store {self._typed(stored)}, {self._typed(address)}, align {alignment}{tags}"
             case "bypass":
-                (address, stored), hint = map(self._typed, operands), self.unit.metadata.node("i32 1")
-                return f"store {stored}, {address}, align {detail}, !nontemporal {hint}"
+                place, moved = map(self._typed, operands)
+                hint = self.unit.metadata.node("i32 1")
+                return f"store {moved}, {place}, align {detail}, !nontemporal {hint}"
             case "get":
                 return f"load {type}, {self._typed(operands[0])}"
             case "set":
