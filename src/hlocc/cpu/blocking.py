@@ -13,11 +13,12 @@ from hlocc.fusion.placement import panel_width
 from hlocc.index.expr import Expr
 
 DEPTH = 384  # terms that one pass takes: a panel that deep about fills L1
+PACKED_DEPTH = 192  # the same where each pass first packs its part of the operand
 SET_SPACING, WAYS = 4096, 8  # rows this far apart fall in one set of L1, which holds so many
 STREAMED_DEPTH = 12  # the same where a large operand is read once, as it lies: the prefetcher follows few streams
 
 
-def plan_contraction(tile: Tile, space: Space) -> list[Axis] | None:
+def plan_contraction(tile: Tile, space: Space, is_packed_here: bool = False) -> list[Axis] | None:
     """The axes from the outermost loop inwards, or None if this tile is only one column wide."""
     machine, root = tile.b.machine, tile.stage.roots[0]
     width = tile.width
@@ -49,7 +50,7 @@ def plan_contraction(tile: Tile, space: Space) -> list[Axis] | None:
 
     jammed = min(reversed(rows), key=lambda axis: row_block(axis)[0], default=None)
     height = row_block(jammed)[1] if jammed else 1
-    if height * vectors < 10 and not panel:
+    if height * vectors < 10 and not (panel or is_packed_here):
         options = range(vectors, max(vectors, min(8, (registers + 1) // (height + 1))) + 1)
         vectors = max(options, key=lambda count: (vector.extent % (count * width) == 0, count))
     vector.lanes = min(vectors * width, vector.extent)
@@ -61,7 +62,7 @@ def plan_contraction(tile: Tile, space: Space) -> list[Axis] | None:
     span = max((space.reach(position, reduced) for position in columns), default=0) * root.instruction.dtype.bytes
     is_streamed = reduced and not panel and (is_far or span > machine.l2_bytes) and vector.extent > 2 * vector.lanes
     depth = DEPTH if not is_streamed else WAYS if collides(columns, reduced[-1]) else STREAMED_DEPTH
-    _take_in_passes(reduced, depth)
+    _take_in_passes(reduced, PACKED_DEPTH if is_packed_here else depth)
     return [*batch, vector, *rows, *reduced]
 
 

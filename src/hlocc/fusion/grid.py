@@ -98,6 +98,8 @@ def _least_contraction_tile(stage: Stage, position: int) -> int:
     used = variables_of(columns.at) | {stage.variables[p] for p in stage.reduced}
     rows = [p for p, variable in enumerate(stage.variables) if variable not in used]
     height = math.prod(stage.dims[p] for p in rows)
+    if stage.roots[0].instruction["packs_in_tiles"] and (position in rows or stage.variables[position] is along):
+        return stage.dims[position] if position in rows else MIN_RUN
     if stage.variables[position] is along:
         return 256 if height > 256 else 64
     if position not in rows:

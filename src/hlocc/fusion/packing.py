@@ -19,6 +19,7 @@ from hlocc.fusion.pairs import paired
 from hlocc.fusion.stage import Stage, loop_variable
 from hlocc.fusion.staging import has_generator
 from hlocc.hlo.attributes import Literal
+from hlocc.hlo.dtypes import F32, F64, S32
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.patterns import REARRANGEMENTS
 from hlocc.hlo.shapes import Layout
@@ -29,7 +30,9 @@ from hlocc.passes.control import edited, with_bodies
 from hlocc.passes.loops import invariants
 from hlocc.reference.evaluator import evaluate_computation
 
+MICROKERNEL_TYPES = F32, F64, S32
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
+OWN_PACKING_ROWS = range(12, 100)  # so few that one tile has them all, and can pack a large operand as it goes
 STAGGERED_STRIDE = 8192
 FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
 
@@ -65,7 +68,9 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         if not choice:
             return new
         operands = [copy(x, layout) if layout else x for x, layout in zip(new.operands, choice.layouts, strict=True)]
-        return new.with_operands(operands).with_attributes(vector_dimension=choice.dimension)
+        return new.with_operands(operands).with_attributes(
+            vector_dimension=choice.dimension, packs_in_tiles=choice.packs_in_tiles
+        )
 
     return edited(computation, edit)
 
@@ -89,11 +94,12 @@ class _Choice(NamedTuple):
     cycles: float
     dimension: int
     layouts: list[Layout | None]
+    packs_in_tiles: bool
 
 
 class _Contraction:
     def __init__(self, product: Instruction, is_fixed: list[bool], machine: Machine) -> None:
-        self.product, self.is_fixed, self.group = product, is_fixed, 0
+        self.product, self.is_fixed, self.machine, self.group = product, is_fixed, machine, 0
         self.width = machine.vector_bytes // cost.register_bytes(product.dtype)
         self.panel = self.width * panel_vectors(machine)
         summed = indexing.reduced_dims(product)
@@ -137,7 +143,8 @@ class _Contraction:
         panel = math.gcd(panel, self.group)
         may_block = columns.at[minor] == variable.expr and extent > panel
         is_reread = rows >= PACKING_ROWS and may_block and extent * self.terms * result.dtype.bytes > 1 << 14
-        if is_reread or self.group or not is_contiguous:
+        packs_in_tiles = is_contiguous and may_block and rows in OWN_PACKING_ROWS and self._is_far(side, extent)
+        if (is_reread and not packs_in_tiles) or self.group or not is_contiguous:
             layouts[side] = self._layout(columns, minor, panel if may_block else 0)
             cycles += columns.array.size * (0.25 if is_contiguous else 0.7) * (0.02 if self.is_fixed[side] else 1)
 
@@ -149,7 +156,16 @@ class _Contraction:
             cycles += scalars.array.size * 0.7
         elif result.opcode == "dot" and extent >= 16 * self.panel and rows >= PACKING_ROWS and step == 1:
             layouts[1 - side] = self._staggered(scalars)
-        return _Choice(cycles, dimension, layouts)
+        return _Choice(cycles, dimension, layouts, packs_in_tiles)
+
+    def _is_far(self, side: int, columns: int) -> bool:
+        """Whether an operand of a plain matrix product is large, new at each call, and in memory as it is."""
+        x, product = self.product.operands[side], self.product
+        is_plain = product.opcode == "dot" and len(self.summed) == 1 and product.dtype in MICROKERNEL_TYPES
+        while x.opcode in ("reshape", "dynamic-slice"):
+            x = x.operands[0]
+        size = self.terms * columns * x.dtype.bytes
+        return is_plain and not (self.is_fixed[side] or has_generator(x)) and size > self.machine.l2_bytes
 
     def _staggered(self, factor: Read) -> Layout | None:
         """Rows a whole number of pages apart all fall in the same few sets of the cache, so pad them."""

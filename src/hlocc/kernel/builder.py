@@ -258,9 +258,9 @@ class Builder:
     def drain_stores(self) -> None:
         self.call("llvm.x86.sse.sfence")
 
-    def prefetch(self, pointer: Pointer, is_for_writing: bool) -> None:
-        """Any address will do."""
-        flags = (self.constant(I32, flag) for flag in (is_for_writing, 3, 1))  # into the nearest cache, as data
+    def prefetch(self, pointer: Pointer, is_for_writing: bool, level: int = 1) -> None:
+        """Into the cache of that level. Any address will do."""
+        flags = (self.constant(I32, flag) for flag in (is_for_writing, 4 - level, 1))  # the last says data
         self.call("llvm.prefetch.p0", pointer.address, *flags)
 
     def settle(self, pointer: Pointer) -> Pointer:
