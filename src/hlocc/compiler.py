@@ -29,7 +29,7 @@ from hlocc.llvm.whole import OpenModule, WholeModule
 from hlocc.memory import listing as buffer_listing
 from hlocc.memory.assignment import Assignment, assign
 from hlocc.options import Options
-from hlocc.passes.loops import hoist_invariants
+from hlocc.passes.hoisting import hoist_invariants
 from hlocc.passes.pipeline import Runner, optimize
 from hlocc.runtime import cache, compiling
 from hlocc.runtime.abi import MAIN, Image, Signature

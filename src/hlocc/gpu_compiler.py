@@ -24,7 +24,7 @@ from hlocc.llvm.nvptx import gpu_machine
 from hlocc.llvm.whole import OpenModule, WholeModule
 from hlocc.machine import Machine
 from hlocc.options import Options
-from hlocc.passes.loops import hoist_invariants
+from hlocc.passes.hoisting import hoist_invariants
 from hlocc.passes.pipeline import Runner
 from hlocc.runtime.abi import Image
 from hlocc.runtime.cuda.device import default_sm

@@ -104,8 +104,17 @@ def test_factorisations(dtype, batch, m, n):
     check(function, a, positive(a))
 
 
-@pytest.mark.parametrize(("dtype", "batch", "k"), [("complex64", (5,), 3), ("complex128", (), 12), ("float32", (), 2)])
-def test_every_triangular_solve(dtype, batch, k):
+@pytest.mark.parametrize(
+    ("dtype", "batch", "k", "sides"),
+    [
+        ("complex64", (5,), 3, 4),
+        ("complex128", (), 12, 4),
+        ("float32", (), 2, 4),
+        ("complex64", (2,), 30, 1),
+        ("float64", (), 30, 1),
+    ],
+)
+def test_every_triangular_solve(dtype, batch, k, sides):
     def function(a, b):
         for left, lower, (transpose, conjugate) in itertools.product((0, 1), (0, 1), ((0, 0), (1, 0), (1, 1))):
             flags = {"left_side": left, "lower": lower, "transpose_a": transpose, "conjugate_a": conjugate}
@@ -113,7 +122,7 @@ def test_every_triangular_solve(dtype, batch, k):
             yield linalg.triangular_solve(a, b if left else b.mT, **{name: bool(x) for name, x in flags.items()})
 
     a = (random(dtype, *batch, k, k) / k + 2 * np.eye(k)).astype(dtype)
-    check(lambda a, b: list(function(a, b)), a, random(dtype, *batch, k, 4))
+    check(lambda a, b: list(function(a, b)), a, random(dtype, *batch, k, sides))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,5 +1,7 @@
 """Each schedule at sizes that are tiled, threaded and ragged, for each width of vector that the host can run."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +56,16 @@ CASES = {
     "large matrix times vector": (jnp.matmul, numbers(1203, 1501), numbers(1501)),
     "matmul with ragged edges": (jnp.matmul, numbers(197, 701), numbers(701, 213)),
     "transposed matmuls": (lambda a, b: (a.T @ b, b @ b.T), numbers(300, 130), numbers(300, 170)),
+    "some rows": (jnp.matmul, numbers(41, 403), numbers(403, 1501)),
+    "some rows, of a batch": (jnp.matmul, numbers(2, 13, 700), numbers(2, 700, 800)),
+    "symmetric products": (lambda a: (a @ a.T, a.T @ a - 1), numbers(133, 301)),
+    "symmetric products of a batch": (lambda a: jnp.einsum("bki,bkj->bij", a, a), numbers(3, 130, 131)),
+    "symmetric product of staggered rows": (lambda a: a @ a.T, numbers(260, 4096)),
+    "square product that is not symmetric": (lambda a: (a @ a, a[1:] @ a[:-1].T), numbers(140, 140)),
+    "column sums in runs of tiles": (
+        lambda x: (x.sum(0), (x - x.max(1, keepdims=True)).sum(0)),
+        numbers(70_001, 70, reach=1),
+    ),
     "deep narrow matmul": (lambda a, b: a.T @ b, numbers(20_000, 27), numbers(20_000, 19)),
     "matrix and vectors": (lambda a, x, y: (a @ x, y @ a), numbers(701, 523), numbers(523), numbers(701)),
     "batched small matmul": (jnp.matmul, numbers(3000, 7, 9), numbers(3000, 9, 5)),
@@ -137,13 +149,49 @@ def test_a_histogram_is_shared_between_tasks_and_keeps_negative_zero():
     assert np.signbit(hlocc.compile(text, cache=False)(x, at)).all()
 
 
-def test_columns_of_a_large_array_are_asked_for_ahead():
-    def function(x):
-        return jnp.floor(x * x / 3 - x).max(0)
-
-    assert "llvm.prefetch" not in compilation(text_of(function, numbers(200, 600))).llvm_ir
+def test_the_next_tile_of_a_large_array_is_asked_for_ahead():
+    assert "llvm.prefetch" not in compilation(text_of(jax.nn.softmax, numbers(200, 600))).llvm_ir
     large = jax.ShapeDtypeStruct((200_000, 600), np.float32)
-    assert "llvm.prefetch" in compilation(text_of(function, large)).llvm_ir
+    assert "llvm.prefetch" in compilation(text_of(jax.nn.softmax, large)).llvm_ir
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_extremes_of_every_half_float(dtype):
+    """Each value meets every special one, in a row that is otherwise neutral."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    nans = np.array([0x7FFF, 0xFFFF], np.uint16).view(dtype)
+    others = np.concatenate([np.array([0.0, -0.0, np.inf, -np.inf, 1, -1], dtype), nans])
+    for reduce, neutral in ((jnp.max, -np.inf), (jnp.min, np.inf)):
+        x = np.full((len(others), len(every), 17), neutral, dtype)
+        x[..., 3], x[..., 16] = every, others[:, None]
+        text = text_of(partial(reduce, axis=2), x)
+        assert "s16" in compilation(text).hlo
+        got, expected = (y.astype(np.float32) for y in (hlocc.compile(text, cache=False)(x), hlocc.evaluate(text, x)))
+        np.testing.assert_array_equal(got, expected)
+        np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
+
+
+def test_a_small_stage_does_not_turn_a_large_one_across_its_rows():
+    def function(x, y, i):
+        return jnp.where(i % 2 == 0, x, y)
+
+    arguments = numbers(900, 1000), numbers(900, 1000, seed=1), indices(9, 1000)
+    assert [
+        axis.extent for kernel in kernels(compilation(text_of(function, *arguments)).plan) for axis in kernel.grid
+    ] == [900]
+
+
+@pytest.mark.parametrize("name", ["symmetric products", "symmetric products of a batch"])
+def test_half_of_a_symmetric_product_is_computed(name):
+    plan = compilation(text_of(*CASES[name]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
+    stages = [stage for kernel in kernels(plan) for stage in kernel.stages if stage.kind is Kind.CONTRACTION]
+    assert stages and all("triangle_rows" in stage.roots[0].instruction.attributes for stage in stages)
+
+
+def test_few_rows_pack_large_weights_as_they_go():
+    plan = compilation(text_of(*CASES["some rows"]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
+    ((stage,),) = (kernel.stages for kernel in kernels(plan))
+    assert stage.roots[0].instruction["packs_in_tiles"]
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
@@ -157,7 +205,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
         assert [x.tobytes() for x in results] == [x.tobytes() for x in first]
 
 
-@pytest.mark.parametrize("shape", [(1 << 24,), (3, 1 << 22), (1 << 20, 8)])
+@pytest.mark.parametrize("shape", [(1 << 24,), (3, 1 << 22), (1 << 20, 8), (1 << 18, 200)])
 def test_long_sums_stay_accurate(shape):
     x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
     total = hlocc.compile(text_of(lambda x: x.sum(axis), x), cache=False)(x)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -36,7 +37,7 @@ INLINED_SIZE = 4_000  # of the driver, beyond which nothing more is inlined
 class Driver:
     """`functions()` builds the program. Afterwards the attributes say what it needs."""
 
-    runs_side_by_side = True
+    groups_kernels = True  # side by side, or as rows of a table; otherwise `after` follows each one
 
     def __init__(self, plan: Plan, assignment: Assignment, machine: Machine, is_plain: bool) -> None:
         self.plan, self.frames, self.machine, self.is_plain = plan, assignment.frames, machine, is_plain
@@ -66,7 +67,7 @@ class Driver:
 
     def _run(self, plan: Plan) -> Iterator[Function]:
         frame = self.frames[plan]
-        is_serial = self.is_plain or self.routine.is_task or not self.runs_side_by_side
+        is_serial = self.is_plain or self.routine.is_task or not self.groups_kernels
         runs = ([step] for step in plan.steps) if is_serial else side_by_side.runs_of(plan, frame)
 
         def is_only_a_call(run: list[Step]) -> bool:
@@ -149,19 +150,22 @@ class Driver:
         self.routine.share(function, addresses, len(kernels))
 
     def _custom_call(self, call: Instruction, addresses: Sequence[Value]) -> Iterator[Function]:
-        routine, b, problem = self.routine, self.routine.b, problem_of(call)
         if "exchange" in call.attributes:
-            emit_exchange(b, call, routine.call, addresses, self.exchanges)
-            return
-        if not problem and "transform" not in call.attributes:
-            emit_custom_call(b, call, routine.table(addresses), self.imports)
-            return
-        key = (call["custom_call_target"], call["declared"], call["backend_config"]) if problem else call["transform"]
+            emit_exchange(self.routine.b, call, self.routine.call, addresses, self.exchanges)
+        elif problem := problem_of(call):
+            key = call["custom_call_target"], call["declared"], call["backend_config"]
+            yield from self._batch(key, problem.function, partial(emit_solver, call=call, problem=problem), addresses)
+        elif "transform" in call.attributes:
+            yield from self._batch(call["transform"], "fft", partial(emit_transform, call=call), addresses)
+        else:
+            emit_custom_call(self.routine.b, call, self.routine.table(addresses), self.imports)
+
+    def _batch(
+        self, key: Hashable, name: str, emit: Callable[..., BatchKernel], addresses: Sequence[Value]
+    ) -> Iterator[Function]:
+        routine, b = self.routine, self.routine.b
         if key not in self._solvers:
-            name = f"{problem.function if problem else 'fft'}.{len(self._solvers)}"
-            self._solvers[key] = (
-                emit_solver(name, call, problem, self.machine) if problem else emit_transform(name, call, self.machine)
-            )
+            self._solvers[key] = emit(f"{name}.{len(self._solvers)}", machine=self.machine)
             yield self._solvers[key].function
         function, tasks, workspace, symbols = self._solvers[key]
         self.imports.update(dict.fromkeys(symbols))

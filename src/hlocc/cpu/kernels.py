@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlocc.cpu import prefetch, streaming
 from hlocc.cpu.microkernel import emit_contraction
 from hlocc.cpu.nest import emit_nest
+from hlocc.cpu.partials import Partials
 from hlocc.cpu.scan import emit_scan
 from hlocc.cpu.scatter import emit_scatter
 from hlocc.cpu.select_and_scatter import emit_select_and_scatter
@@ -20,18 +22,16 @@ from hlocc.fusion.stage import Kind, Stage
 from hlocc.fusion.tiles import Span, part_written
 from hlocc.hlo.dtypes import F32
 from hlocc.hlo.graph import Instruction
-from hlocc.hlo.shapes import Shape
 from hlocc.index import flat
-from hlocc.index.expr import ZERO, Expr, Index, constant
+from hlocc.index.expr import ZERO, Expr, constant
 from hlocc.kernel import formats
 from hlocc.kernel.access import Memory, View
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.generator import Generator
-from hlocc.kernel.indices import Indices, lane_of, vector_runs
+from hlocc.kernel.indices import Indices
 from hlocc.kernel.ir import I8, I64, POINTER, Aliasing, Function, Pointer, Type
 from hlocc.machine import Machine
 from hlocc.memory import arena
-from hlocc.memory.assignment import partial_offsets
 
 MAX_LOCAL_BYTES = 512  # scratch this small goes on the stack, from where LLVM lifts it into registers
 
@@ -68,10 +68,10 @@ def emit_kernel(name: str, kernel: Kernel, site: Site, machine: Machine, is_plai
     if body.far_outputs:
         body.b.drain_stores()
     body.b.function.subject = ", ".join(f"{output.name}: {output.shape}" for output in kernel.outputs)
-    if not body.partials:
+    if not body.partials.offsets:
         return Compiled(body.b.function, None, body.scratch_bytes)
     finish = _Emitter(f"{name}.finish", kernel, site, machine, is_plain, is_task=False)
-    finish.emit_finish()
+    finish.partials.finish(finish.views)
     return Compiled(body.b.function, finish.b.function, body.scratch_bytes)
 
 
@@ -89,7 +89,7 @@ class _Emitter:
         else:
             self.task, addresses = ZERO, [b.parameter("buffer", POINTER) for _ in site.aliasing]
         self.scratch = Pointer(b.parameter("scratch", POINTER), I8)
-        self.scratch_bytes = self._scratch_top = 0
+        self.scratch_bytes = self._scratch_base = self._scratch_top = 0
 
         self.views: dict[Instruction, View] = {}
         for array, address, aliasing in zip([*kernel.inputs, *kernel.outputs], addresses, site.aliasing, strict=False):
@@ -97,26 +97,36 @@ class _Emitter:
             self.views[array] = View(b.settle(pointer) if array in kernel.inputs else pointer, array.shape)
         self.ahead = prefetch.distances(kernel, machine)
         self.far_outputs = set() if site.is_in_place or is_plain else streaming.far_outputs(kernel, machine)
-        self.partials, self.share = partial_offsets(kernel)
-        self.workspace = Pointer(addresses[-1], I8, site.aliasing[-1]) if self.partials else self.scratch
+        has_workspace = len(addresses) > len(self.views)
+        workspace = Pointer(addresses[-1], I8, site.aliasing[-1]) if has_workspace else self.scratch
+        self.partials = Partials(kernel, self.memory, workspace)
 
     def emit_tiles(self) -> None:
-        kernel, views = self.kernel, dict(self.views)
-        for reduction in self.partials:
-            views[reduction] = self._partial(reduction, self.task, reduction.shape)
-            initial = self._generator(reduction).start(reduction)[0]
-            for index in self._flat_loop(reduction.size):
-                self.memory.store(self._partial(reduction, self.task, _flat(reduction)), index, initial)
+        kernel, partials = self.kernel, self.partials
+        partials.start(own := partials.of_task(self.task))
         if not kernel.grid:
-            self._emit_stages([], views)
+            self._emit_stages([], self.views)
+            return
+        first, last = ((self.task + end) * kernel.tiles // kernel.tasks for end in (0, 1))
+        count = math.ceil(kernel.tiles / kernel.tasks)
+        if (length := partials.tiles_together(count)) >= count:
+            self._walk(first, last, self.views | own)
             return
 
-        first, last = ((self.task + end) * kernel.tiles // kernel.tasks for end in (0, 1))
+        recent = {x: view._replace(pointer=self._more_scratch(view.pointer.element, x.size)) for x, view in own.items()}
+        self._scratch_base = self._scratch_top
+        with self.indices.loop("run", 0, math.ceil(count / length)) as run:
+            start = first + run * length
+            stop = self.b.intrinsic("smin", self.indices.value(start + length), self.indices.value(last))
+            partials.start(recent)
+            self._walk(start, self.indices.symbol("stop", stop, 0, kernel.tiles), self.views | recent)
+            partials.add(own, recent)
+
+    def _walk(self, first: Expr, last: Expr, views: dict[Instruction, View]) -> None:
+        grid = self.kernel.grid
         with self.indices.loop("tile", first, last) as tile:
-            *outer, innermost = kernel.grid
-            *numbers, number = (
-                self.indices.value(i) for i in flat.unflatten(tile, [axis.tiles for axis in kernel.grid])
-            )
+            *outer, innermost = grid
+            *numbers, number = (self.indices.value(i) for i in flat.unflatten(tile, [axis.tiles for axis in grid]))
             spans = [
                 Span(self.indices.symbol("tile", value, 0, axis.tiles - 1) * axis.tile, axis.tile)
                 for axis, value in zip(outer, numbers, strict=True)
@@ -177,8 +187,10 @@ class _Emitter:
                     if not is_small:
                         large.append((array, arena.Lifetime(number, last_read.get(array, number), size * dtype.bytes)))
         offsets, top = arena.pack([lifetime for _, lifetime in large])
+        top += self._scratch_base
         for (array, _), offset in zip(large, offsets, strict=True):
-            views[array] = views[array]._replace(pointer=self._scratch_at(offset, views[array].pointer.element))
+            pointer = self._scratch_at(self._scratch_base + offset, views[array].pointer.element)
+            views[array] = views[array]._replace(pointer=pointer)
         self.scratch_bytes = max(self.scratch_bytes, top)
         return views, top
 
@@ -190,31 +202,3 @@ class _Emitter:
         self._scratch_top += arena.aligned(count * element.bits // 8)
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_top)
         return self._scratch_at(start, element)
-
-    # Reductions across tiles
-
-    def _partial(self, reduction: Instruction, task: Expr, shape: Shape) -> View:
-        start = self.indices.advance(self.workspace, task * self.share + self.partials[reduction])
-        return View(start._replace(element=formats.memory_type(reduction.dtype)), shape)
-
-    def _generator(self, reduction: Instruction) -> Generator:
-        return Generator(self.memory, reduction.operands[1:], {})
-
-    def _flat_loop(self, size: int) -> Iterator[Index]:
-        width = self.b.machine.vector_bytes // 4
-        for start, lanes in self.indices.blocks(size, 2 * width):
-            yield from ((start + at + lane_of(run).expr,) for at, run in vector_runs(lanes, width))
-
-    def emit_finish(self) -> None:
-        for reduction in self.partials:
-            generator, shape = self._generator(reduction), _flat(reduction)
-            for index in self._flat_loop(reduction.size):
-                total = self.b.variable(self.memory.load(self._partial(reduction, ZERO, shape), index))
-                with self.indices.loop("task", 1, self.kernel.tasks) as task:
-                    part = self.memory.load(self._partial(reduction, task, shape), index)
-                    total.set(generator.combine(reduction, [total.get()], [part])[0])
-                self.memory.store(self.views[reduction]._replace(shape=shape), index, total.get())
-
-
-def _flat(array: Instruction) -> Shape:
-    return Shape(array.dtype, (array.size,))

@@ -23,7 +23,7 @@ from hlocc.index.expr import ZERO, Expr
 from hlocc.kernel.access import LINE_BYTES
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.indices import whole_runs
-from hlocc.kernel.ir import I1, I64, Operand, Pointer, Type, Value
+from hlocc.kernel.ir import I1, Operand, Pointer, Type, Value
 from hlocc.kernel.shuffles import pair_products
 
 MIN_CYCLES = 500  # for each call
@@ -160,9 +160,22 @@ class _Calls:
                 variant = Variant(
                     panel.start.element, height, lanes, "is_paired" in self.product.attributes, bool(panel.following)
                 )
-                numbers = b.unify(step, blocks, *row_strides)
+                numbers = b.unify(step, self._needed(point, lanes, height, blocks), *row_strides)
                 b.procedure(microkernel, variant, *(each.address for each in pointers), adds, *numbers, *counts)
                 done += blocks
+
+    def _needed(self, point: Point, lanes: int, height: int, blocks: int) -> Operand:
+        """How many blocks of rows to compute from `point` on. Of a triangle, none wholly past its diagonal."""
+        if "triangle_rows" not in self.product.attributes:
+            return blocks
+        at = self.tile.stage.roots[0].at
+        row, column = (
+            at[self.product[d]].substitute(self.space.coordinates) for d in ("triangle_rows", "vector_dimension")
+        )
+        if row.stride(self.rows.variable) != 1:
+            return blocks
+        rows = (column - row).substitute(point) + lanes
+        return self.indices.value((rows + (height - 1)).clamp(0, blocks * height) // height)
 
 
 def microkernel(b: Builder, variant: Variant, *arguments: Value) -> None:

@@ -190,6 +190,11 @@ class _Nest:
         self, axis: Axis, inner: Sequence[Axis], totals: list[Total]
     ) -> Iterator[tuple[list[Expr], list[Total]]]:
         """Like `_steps`, with the totals to add to. Long float sums are blocked, so that their error grows slowly."""
+        if axis.chunk and self.chunk and axis.streams > 1:  # each term of a chunk carries on a stream of its own
+            with self.indices.loop("stream", 0, (axis.extent - 1 - self.chunk) // self.chunks[axis] + 1) as stream:
+                at = self.indices.value(stream * self.chunks[axis] + self.chunk)
+                yield [self.indices.symbol("term", at, 0, axis.extent - 1)], totals
+            return
         if axis.chunk and self.chunk:
             start = chunk_starts(self.chunks, self.chunk)[axis]
             with self.indices.run("term", start, axis.chunk, axis.extent) as term:

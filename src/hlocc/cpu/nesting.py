@@ -93,9 +93,10 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if vector.is_reduced:
         return [*outer, *jammed, *sorted([*reduced, vector], key=lambda axis: (axis.jam > 1, axis is vector))]
     reach = max(space.reach(access.position, reduced) for access in space.accesses)
-    is_deep = space.terms > 4 * STREAMS and min(reach, space.terms * vector.extent) * 4 > machine.l1_bytes * 2
+    is_deep = space.terms > 2 * STREAMS and min(reach, space.terms * vector.extent) * 4 > machine.l1_bytes * 2
     if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
         reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
+        reduced[0].streams = reduced[0].chunk if len(reduced) == 1 else 1
     return [*outer, vector, *jammed, *reduced]
 
 

@@ -1,7 +1,7 @@
 """Which stages of a kernel ask for the next tile's inputs.
 
-The processor fetches ahead only along a few streams, and only while they are being read. A tile that walks down
-columns, or that reads in its first stage and computes in the rest, would otherwise wait for memory.
+The processor fetches ahead only along a few streams, and only while they are being read. A tile that reads in its
+first stage and computes in the rest would otherwise wait for memory.
 """
 
 from __future__ import annotations
@@ -21,8 +21,7 @@ LIGHT_OPERATIONS = 8
 def distances(kernel: Kernel, machine: Machine) -> dict[Stage, dict[Instruction, int]]:
     """For each large input, the busiest stage that walks it, and how many elements further on the next tile's are."""
     found: dict[Stage, dict[Instruction, int]] = {}
-    first, *others = kernel.stages
-    if not kernel.grid or not (others or (first.reduced and len(first.dims) - 1 not in first.reduced)):
+    if not kernel.grid or len(kernel.stages) == 1:
         return found
     least = FAR_IF_LIGHT if sum(map(cost.operations, kernel.stages)) <= LIGHT_OPERATIONS else FAR
     far = {x for x in kernel.inputs if least <= x.shape.bytes / machine.l2_bytes <= kernel.tiles / 4}

@@ -55,7 +55,7 @@ def far_outputs(kernel: Kernel, machine: Machine) -> set[Instruction]:
     """Of a kernel that waits for memory, those that will have left the cache before anything reads them."""
     cache = max(machine.l3_bytes, CACHE_PER_THREAD * machine.threads)
     large = [output for output in kernel.outputs if output.shape.bytes >= cache // 4]
-    if not (large and machine.has_bypassing_stores):
+    if not (large and machine.has_bypassing_stores) or kernel.overwrites:
         return set()
     read = {array: min(array.size, stage.points) for stage in kernel.stages for array, _ in stage.loads}
     traffic = sum(read.get(x, 0) * x.dtype.bytes for x in kernel.inputs) + sum(x.shape.bytes for x in kernel.outputs)
@@ -65,7 +65,7 @@ def far_outputs(kernel: Kernel, machine: Machine) -> set[Instruction]:
 def bypassing_stores(tile: Tile, space: Space, loops: Sequence[Axis]) -> dict[Instruction, Access]:
     """The stores of a nest to far outputs, if they come in long runs, so that whole lines can go straight to memory."""
     vector = next((axis for axis in loops if axis.lanes > 1), None)
-    if not (tile.far_outputs and vector) or any(axis.transposed or axis.is_reduced for axis in loops):
+    if not (tile.far_outputs and vector) or tile.stage.reduced or any(axis.transposed for axis in loops):
         return {}
     found, streams = {}, 0
     for output in tile.far_outputs.intersection(tile.stage.outputs):

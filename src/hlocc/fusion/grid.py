@@ -17,8 +17,10 @@ from hlocc.machine import Machine
 
 MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to keep its own copy
 LONG_SUM = 2048  # terms; a sum this long may keep copies four times the size
+TILE_TERMS, TILE_POINTS = 512, 1 << 14  # a tile of sums takes whichever is more, so that their error stays small
 PARTIAL_CYCLES = 64  # of a task's work, for each element of its copies
 LONG_TASK = 2_000_000  # cycles; a longer one leaves other cores idle
+LONG_SUMMING_TASK = 200_000  # the same, where the sums could as well be left whole
 MIN_RUN = 256  # elements in a row, for the prefetcher's sake
 STREAMED_RUN = 1024  # the same, where waiting for memory is all that a stage does
 STREAMED_BYTES = 1 << 22
@@ -139,12 +141,16 @@ def choose_grid(
     if tasks == 1:
         return [], 1
     contracts = any(stage.kind is Kind.CONTRACTION for stage in stages)
-    wanted = tasks
-    is_stencil = len(set(stages[0].loads)) > len({load.array for load in stages[0].loads})
-    if len(stages) > 1 or (not contracts and (is_stencil or (stages[0].reduced and not _sums_rows(stages[0], axes)))):
+    wanted, first = tasks, stages[0]
+    is_stencil = len(set(first.loads)) > len({load.array for load in first.loads})
+    if len(stages) > 1 or (not contracts and is_stencil):
         loaded = {load.array for stage in stages for load in stage.loads if load.array.size * 4 > stage.points}
         touched = sum(array.shape.bytes for array in loaded.union(*(stage.outputs for stage in stages)))
         wanted = max(wanted, touched // (machine.l2_bytes // 2 if contracts or is_stencil else 2 * machine.l1_bytes))
+    elif not contracts and any(axis[first] in first.reduced for axis in axes):
+        columns = math.prod(first.dims[max(first.reduced) + 1 :])
+        if columns > 1 or axes[0][first] in first.reduced:  # whole rows are summed in blocks anyway
+            wanted = max(wanted, first.points // max(TILE_TERMS * columns, TILE_POINTS))
 
     def plan(along: Sequence[Axis]) -> tuple[list[GridAxis], int]:
         grid = _cut_into(wanted, stages, along, work)
@@ -153,17 +159,12 @@ def choose_grid(
         return grid, min(shared, most_tasks(stages, [axis.positions for axis in grid], total))
 
     best = plan(axes)
-    if not best[0] and stages[0].kind is Kind.SCATTER:
-        return [], _scatter_tasks(stages[0], machine)
-    if best[1] * LONG_TASK < total and best[1] < tasks:  # too few for many cores, perhaps because sums are cut
+    if not best[0] and first.kind is Kind.SCATTER:
+        return [], _scatter_tasks(first, machine)
+    if best[1] * LONG_SUMMING_TASK < total and best[1] < tasks:  # too few for many cores, perhaps because sums are cut
         whole_sums = plan([axis for axis in axes if not any(axis[stage] in stage.reduced for stage in stages)])
         return whole_sums if whole_sums[1] > 2 * best[1] else best
     return best
-
-
-def _sums_rows(stage: Stage, axes: Sequence[Axis]) -> bool:
-    """Whether a tile is whole rows, each reduced in one pass, so that a smaller one would keep nothing in cache."""
-    return stage.reduced == {len(stage.dims) - 1} and bool(axes) and axes[0][stage] not in stage.reduced
 
 
 def _cut_into(wanted: int, stages: Sequence[Stage], axes: Sequence[Axis], work: dict[Stage, int]) -> list[GridAxis]:
@@ -211,7 +212,8 @@ def _panel_width(stage: Stage, position: int) -> int:
     """Tiles must not cut through the panels of a packed array."""
     variable = loop_variable(position, stage.dims[position])
     for array, at in [*stage.loads, *stage.stores()]:
-        if (layout := array.shape.layout) and layout.tiles and variable in at[layout.minor_to_major[0]].variables:
+        layout = array.shape.layout
+        if layout and panel_width(array.shape) and variable in at[layout.minor_to_major[0]].variables:
             return panel_width(array.shape)
     return 1
 

@@ -178,7 +178,7 @@ def _lines_up(axis: Axis, link: Link) -> bool:
     array, extent = link.array, grid.extent_of(axis)
     steps = tuple(loop_variable(axis[stage], extent).expr for stage, _ in (link.first, link.second))
     layout = array.shape.layout
-    blocked = layout.minor_to_major[0] if layout and layout.tiles else None
+    blocked = layout.minor_to_major[0] if layout and panel_width(array.shape) else None
     if (
         blocked is not None
         and array.dims[blocked] > panel_width(array.shape)

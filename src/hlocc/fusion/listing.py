@@ -51,7 +51,15 @@ def _fusion(kernel: Kernel, inputs: list[Instruction]) -> Instruction:
 
 
 def _without_hints(old: Instruction, new: Instruction) -> Instruction:
-    hints = "vector_dimension", "extents_read", "is_undefined", "independent_trips", "is_paired", "packs_in_tiles"
+    hints = (
+        "vector_dimension",
+        "extents_read",
+        "is_undefined",
+        "independent_trips",
+        "is_paired",
+        "packs_in_tiles",
+        "triangle_rows",
+    )
     attributes = {name: value for name, value in new.attributes.items() if name not in hints}
     plain = Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)
     return unpaired(plain) if "is_paired" in new.attributes else plain

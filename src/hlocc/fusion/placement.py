@@ -24,7 +24,8 @@ def _physical_dims(shape: Shape) -> list[int]:
 
 def panel_width(shape: Shape) -> int:
     """How many columns lie together in a packed array; 0 for any other."""
-    return shape.layout.tiles[0][-1] if shape.layout and shape.layout.tiles else 0
+    tile = shape.layout.tiles[0] if shape.layout and shape.layout.tiles else ()
+    return tile[-1] if len(tile) > 1 else 0
 
 
 def part_of(shape: Shape, dims: Dims) -> Shape:
@@ -32,6 +33,9 @@ def part_of(shape: Shape, dims: Dims) -> Shape:
     if not (layout := shape.layout) or not layout.tiles:
         return shape._replace(dims=dims)
     *depths, width = layout.tiles[0]
+    if not depths:  # staggered rows
+        minor = layout.minor_to_major[0]
+        return shape._replace(dims=dims, layout=layout._replace(tiles=((width - shape.dims[minor] + dims[minor],),)))
     outer = [dims[d] for d in reversed(layout.minor_to_major[1 : len(depths) + 1])]
     return shape._replace(dims=dims, layout=layout._replace(tiles=((*map(min, depths, outer), width),)))
 

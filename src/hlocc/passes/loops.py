@@ -1,28 +1,22 @@
-"""Passes over loops: flatten and prune their state, unroll short ones, hoist what does not change."""
+"""Passes over loops: flatten and prune their state, and unroll short ones."""
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Computation, Instruction, post_order
-from hlocc.hlo.opcodes import ELEMENTWISE, OPCODES
+from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import REARRANGEMENTS, splat_value
 from hlocc.passes.control import (
-    Body,
     Loop,
     edit_control_flow,
     flatten_conditional,
     is_self_contained,
-    slots_for,
     with_bodies,
 )
-from hlocc.passes.rewrite import Rewriter, RuleSet
 from hlocc.passes.sparse_sums import add_sparse_sums_in_place
 
 MAX_UNROLLED_TRIPS = 8
 MAX_UNROLLED_SIZE = 500
-MIN_CARRIED_COST = 12  # operations for each element
 LARGE_STATE = 1024  # elements
 _FUSIBLE = ELEMENTWISE | REARRANGEMENTS | {"parameter", "constant", "iota", "dynamic-slice", "concatenate"}
 
@@ -121,76 +115,3 @@ def _should_unroll(loop: Loop, trips: int, is_in_loop: bool) -> bool:
     body = post_order(loop.body.results)
     is_worthwhile = is_in_loop or any(slot.size >= LARGE_STATE for slot in loop.slots)
     return is_worthwhile and trips * len(body) <= MAX_UNROLLED_SIZE and all(each.opcode in _FUSIBLE for each in body)
-
-
-def invariants(instructions: list[Instruction], unchanged: Container[Instruction]) -> set[Instruction]:
-    """The instructions of a loop's body that give the same value on every trip."""
-    found: set[Instruction] = set()
-    for instruction in instructions:
-        is_derived = instruction.opcode != "parameter" and all(operand in found for operand in instruction.operands)
-        if instruction in unchanged or (is_derived and not instruction.has_effect):
-            found.add(instruction)
-    return found
-
-
-def hoist_invariants(computation: Computation) -> Computation:
-    def edit(old: Instruction, new: Instruction) -> tuple[Instruction, Instruction]:
-        new = with_bodies(new, hoist_invariants)
-        return _hoist(new) if old.opcode == "while" else (new, new)
-
-    return edit_control_flow(computation, edit)
-
-
-def _carry_what_the_test_shares(loop: Loop) -> None:
-    """vmap of a loop works out each member's test again in the body. As state, it is worked out once."""
-    (test,) = loop.test.results
-    if test.opcode != "reduce" or loop.original.has_effect:
-        return
-    both = Computation("both", tuple(loop.slots), ops.make_tuple([test.operands[0], *loop.body.results]))
-    goes_on, *results = Rewriter(RuleSet()).computation(both).root.operands
-    slot = ops.parameter(len(loop.slots), goes_on.shape)
-    saved = set(post_order(results)) - {*post_order(results, known=[goes_on]), *loop.slots}
-    if sum(OPCODES[step.opcode].cost for step in saved if step.size >= slot.size) < MIN_CARRIED_COST:
-        return
-
-    def tested(state: list[Instruction]) -> list[Instruction]:
-        return Body("", [goes_on], []).substituted(dict(zip(loop.slots, state, strict=True))).results
-
-    loop.body = Body(loop.body.name, results, []).substituted({goes_on: slot})
-    loop.body.results += tested(loop.body.results)
-    loop.initial += tested(loop.initial)
-    loop.test = loop.test.substituted({test.operands[0]: slot})
-    loop.slots.append(slot)
-
-
-def _hoist(old: Instruction) -> tuple[Instruction, Instruction]:
-    loop = Loop.open(old)
-    _carry_what_the_test_shares(loop)
-    unchanged, roots = loop.unchanged, [*loop.test.roots, *loop.body.roots]
-    instructions = post_order(roots)
-    fixed = invariants(instructions, unchanged)
-    spread: set[Instruction] = set()  # cheaper to compute again than to read back
-    for each in instructions:
-        is_cheap = each.opcode in REARRANGEMENTS or (each.opcode in ELEMENTWISE and OPCODES[each.opcode].cost <= 1)
-        if each.opcode in ("broadcast", "iota") or (is_cheap and all(x in spread for x in each.operands)):
-            spread.add(each)
-    hoisted, inside = [], set(roots)
-    for each in reversed(instructions):
-        stays = each.opcode in REARRANGEMENTS or each.opcode in ("tuple", "constant", "parameter") or each in spread
-        if each in inside and each in fixed and not stays and not each.shape.is_tuple:
-            hoisted.append(each)
-        elif each in inside:
-            inside.update(each.operands)
-
-    values = Body("", hoisted, []).substituted(unchanged).results
-    slots = slots_for(hoisted)
-    changes = dict(zip(hoisted, slots, strict=True))
-    test, body = loop.test.substituted(changes), loop.body.substituted(changes)
-    body.results += slots
-    wider = Loop(loop.slots + slots, loop.initial + values, test, body, loop.original)
-    read = {operand for each in post_order([*test.roots, *body.roots]) for operand in each.operands}
-    read.update(test.results, (x for x, slot in zip(body.results, wider.slots, strict=True) if x is not slot))
-    new, finals = wider.close(
-        [k for k, slot in enumerate(wider.slots) if slot in read or body.results[k] is not slot], {}
-    )
-    return new, ops.nest(old.shape, finals)

@@ -49,7 +49,7 @@ class Row(NamedTuple):
 class RecordingDriver(Driver):
     """Lists the pieces of a program, each with the functions that it calls."""
 
-    runs_side_by_side = False  # each kernel is shown by itself
+    groups_kernels = False  # each kernel is shown by itself
 
     def __init__(self, compilation: Compilation) -> None:
         super().__init__(compilation.plan, compilation.buffers, compilation.machine, compilation.is_plain)

@@ -59,6 +59,7 @@ CALLS = {
     "orgqr": Call("m n k a lda tau work lwork info"),
     "ormqr": Call("side trans m n k a lda tau c ldc work lwork info"),
     "trsm": Call("side uplo trans_x diag m n one a lda b ldb", 0.2),
+    "trsv": Call("uplo trans_x diag m a lda b step"),
     "gtsv": Call("n r dl d du b ldb info", 0),
     "sytrd": Call("uplo n a lda d e tau work lwork info"),
     "gehrd": Call("n low high a lda tau work lwork info", 1, lambda s: {"work": s.n}),
@@ -90,11 +91,13 @@ def cycles(problem: Problem) -> int:
 
 
 def solve(task: Task, member: Value) -> None:
-    b, problem, call = task.b, task.problem, CALLS[task.problem.family]
+    b, problem = task.b, task.problem
+    is_for_vector = problem.family == "trsm" and problem.s.side == "L" and problem.s.n == 1  # which trsm packs in vain
+    call = CALLS["trsv" if is_for_vector else problem.family]
     names = variant(call.arguments, problem.dtype).split()
     arrays = _arrays(task, member)
     given = _adjusted(task, arrays)
-    numbers = _numbers(problem)
+    numbers = _numbers(problem) | {"step": 1}
     for name, space in _spaces(task, names, numbers).items():
         given[name], numbers[f"l{name}"] = task.reserve(space), space.size
     given["one"] = b.table(np.array([1, 0], problem.dtype.real.numpy))
@@ -102,7 +105,7 @@ def solve(task: Task, member: Value) -> None:
     table = b.table(np.array(list(numbers.values()), "<i4"))
     given |= {name: b.advance(table, k) for k, name in enumerate(numbers)}
     unused = task.reserve(Shape(S32))  # for an `info` that is not a result, and for what only sorting would read
-    task.imports.append(natives.LAPACK_PREFIX + problem.function)
+    task.imports.append(natives.LAPACK_PREFIX + (f"{problem.function[0]}trsv" if is_for_vector else problem.function))
 
     def run() -> None:
         b.call(task.imports[-1], *(given.get(name, unused).address for name in names))
