@@ -13,7 +13,7 @@ from hlocc.fusion import cost
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.fusion.staging import TINY
 from hlocc.hlo.opcodes import OPCODES
-from hlocc.kernel.access import MAX_SHUFFLED_STRIDE
+from hlocc.kernel.access import MAX_SHUFFLED_STRIDE, short_row
 
 CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolling make
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
@@ -152,7 +152,7 @@ def _cost(space: Space, vector: Axis | None, width: int, body: int) -> float:
     for access in space.accesses:
         stride = space.lane_stride(access, vector, lanes)
         if stride is None:
-            penalty = 2.0 * lanes
+            penalty = lanes * (0.3 if short_row(access.view, access.position) and not access.is_store else 2.0)
         elif abs(stride) <= 1:
             penalty = 0.0 if stride >= 0 else 1.0
         elif abs(stride) <= MAX_SHUFFLED_STRIDE:

@@ -19,8 +19,7 @@ MAX_PARTIAL = 1 << 15  # elements of a reduction's result, if every task is to k
 LONG_SUM = 2048  # terms; a sum this long may keep copies four times the size
 TILE_TERMS, TILE_POINTS = 512, 1 << 14  # a tile of sums takes whichever is more, so that their error stays small
 PARTIAL_CYCLES = 64  # of a task's work, for each element of its copies
-LONG_TASK = 2_000_000  # cycles; a longer one leaves other cores idle
-LONG_SUMMING_TASK = 200_000  # the same, where the sums could as well be left whole
+LONG_TASK = 400_000  # cycles; a longer one leaves other cores idle
 MIN_RUN = 256  # elements in a row, for the prefetcher's sake
 STREAMED_RUN = 1024  # the same, where waiting for memory is all that a stage does
 STREAMED_BYTES = 1 << 22
@@ -89,7 +88,8 @@ def _least_tile(stage: Stage, position: int) -> int:
     variable = loop_variable(position, stage.dims[position])
     accesses = [*stage.loads, *(() if stage.kind is Kind.SCATTER else stage.stores())]  # its stores land anywhere
     along = [(x, at) for x, at in accesses if at and x.size * 4 > stage.points and variable in at[-1].variables]
-    is_transposed = any(abs(flat.flatten(at, array.dims).stride(variable) or 0) < MIN_TRANSPOSED for array, at in along)
+    strides = (flat.flatten(at, array.dims).stride(variable) for array, at in along)
+    is_transposed = any(stride is not None and abs(stride) < MIN_TRANSPOSED for stride in strides)
     return max(-(-MIN_RUN // inner), MIN_TRANSPOSED if is_transposed else 1)
 
 
@@ -161,7 +161,7 @@ def choose_grid(
     best = plan(axes)
     if not best[0] and first.kind is Kind.SCATTER:
         return [], _scatter_tasks(first, machine)
-    if best[1] * LONG_SUMMING_TASK < total and best[1] < tasks:  # too few for many cores, perhaps because sums are cut
+    if best[1] * LONG_TASK < total and best[1] < tasks:  # too few for many cores, perhaps because sums are cut
         whole_sums = plan([axis for axis in axes if not any(axis[stage] in stage.reduced for stage in stages)])
         return whole_sums if whole_sums[1] > 2 * best[1] else best
     return best

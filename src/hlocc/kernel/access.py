@@ -53,6 +53,15 @@ def lane_offsets(position: Expr, lane: Lane) -> tuple[Expr, list[int] | None]:
     return first, offsets
 
 
+def short_row(view: View, position: Expr) -> int:
+    """How many columns an array has, if they are few and only loop counters choose between them. Otherwise 0."""
+    shape = view.shape
+    if shape.rank < 2 or shape.layout or view.origin or shape.dtype.bytes != 4 or not 2 <= shape.dims[-1] <= 4:
+        return 0
+    picks_rows = all(weight % shape.dims[-1] == 0 or isinstance(atom, Variable) for atom, weight in position.terms)
+    return shape.dims[-1] if picks_rows else 0
+
+
 def transpose_square(b: Builder, variant: tuple[Type, int], *arguments: Value) -> None:
     """Takes the source, the target, and the distance between the rows of each."""
     (element, side), (source_row, target_row) = variant, arguments[2:]
@@ -75,7 +84,8 @@ class Memory:
         lane = position.lane
         first, offsets = lane_offsets(position, lane) if lane else (position, None)
         if not offsets:
-            return self._clamped_run(view, position) or gather(self.b, self.indices.advance(view.pointer, position))
+            found = self._clamped_run(view, position) or self._from_rows(view, position)
+            return found or gather(self.b, self.indices.advance(view.pointer, position))
         low, high = min(offsets), max(offsets)
         if high - low < MAX_SHUFFLED_STRIDE * len(offsets):
             stride = offsets[1]
@@ -112,6 +122,19 @@ class Memory:
         moved = self.indices.value(wanted) - self.indices.value(start)
         straddles = b.compare("ult", b.intrinsic("smax", moved, -moved) - 1, lane.high)
         return b.patch(usual, straddles, lambda: b.load(self.indices.advance(view.pointer, position)), is_long=True)
+
+    def _from_rows(self, view: View, position: Expr) -> Value | None:
+        """One column of gathered rows, such as a colour of pixels. Each row is loaded whole, once for all columns."""
+        b, length = self.b, short_row(view, position)
+        if not (length and position.lane) or b.machine.is_gpu or any(weight % length for _, weight in position.terms):
+            return None
+        column = position.offset % length
+        if (pointer := self.indices.advance(view.pointer, position - column)).address.type.lanes == 1:
+            return None
+        base, offsets = pointer.address.operands
+        starts = (b.resize(b.extract(offsets, k), b.index_type, signed=True) for k in range(offsets.type.lanes))
+        rows = [b.load(pointer._replace(address=base), start, length) for start in starts]
+        return shuffles.columns(b, rows)[column]
 
     def _through_tile(self, view: View, first: Expr, offsets: Sequence[int]) -> Value | None:
         b, across, lanes = self.b, self.tile_variable, len(offsets)

@@ -16,13 +16,19 @@ def widen(b: Builder, x: Value, lanes: int, filler: Value) -> Value:
     return b.shuffle(x, [min(lane, have) for lane in range(lanes)], b.splat(filler, have)) if have < lanes else x
 
 
-def interleave(b: Builder, vectors: Sequence[Value]) -> Value:
-    """The first lane of each, then the second of each, and so on."""
-    lanes, parts = vectors[0].type.lanes, list(vectors)
+def joined(b: Builder, vectors: Sequence[Value]) -> Value:
+    """One after another, with the last repeated up to a power of two of them."""
+    parts = list(vectors)
     while len(parts) > 1:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [b.shuffle(x, range(2 * x.type.lanes), y) for x, y in pairs]
-    return b.shuffle(parts[0], [k * lanes + lane for lane in range(lanes) for k in range(len(vectors))])
+    return parts[0]
+
+
+def interleave(b: Builder, vectors: Sequence[Value]) -> Value:
+    """The first lane of each, then the second of each, and so on."""
+    lanes = vectors[0].type.lanes
+    return b.shuffle(joined(b, vectors), [k * lanes + lane for lane in range(lanes) for k in range(len(vectors))])
 
 
 def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
@@ -43,6 +49,25 @@ def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
             b.shuffle(rows[i], [lane + k % 2 * half for lane in zipped], rows[i + half]) for k, i in enumerate(firsts)
         ]
     return rows
+
+
+def columns(b: Builder, rows: Sequence[Value]) -> list[Value]:
+    """Of rows of up to four 32-bit elements. Every fourth row shares a register, so shuffles stay in their segments."""
+    length, count = rows[0].type.lanes, len(rows)
+    wide = [b.shuffle(row, [min(k, length) for k in range(4)], b.constant(row.type, 0)) for row in rows]
+    wide += wide[-1:] * (max(4, 1 << (count - 1).bit_length()) - count)
+    stacked = [joined(b, wide[k::4]) for k in range(4)]
+    lanes = stacked[0].type.lanes
+
+    def within_segments(x: Value, y: Value, picks: Sequence[int]) -> Value:
+        return b.shuffle(x, [start + k % 4 + k // 4 * lanes for start in range(0, lanes, 4) for k in picks], y)
+
+    found = []
+    for column in range(length):
+        first, odd = column & 2, 2 * (column & 1)
+        upper, lower = (within_segments(*stacked[k : k + 2], (first, first + 4, first + 1, first + 5)) for k in (0, 2))
+        found.append(b.shuffle(within_segments(upper, lower, (odd, odd + 1, odd + 4, odd + 5)), range(count)))
+    return found
 
 
 def pair_products(b: Builder, x: Value, y: Value) -> Value:
