@@ -172,6 +172,8 @@ def test_reflectors(dtype):
         ("float64", 1, 1100, 1),
         ("complex64", 3, 2, 1),
         ("complex128", 1, 9, 70),
+        ("float32", 1, 40, 21),
+        ("float64", 3, 1, 8),
     ],
 )
 def test_tridiagonal_solves(dtype, batch, n, columns):

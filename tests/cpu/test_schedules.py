@@ -66,6 +66,22 @@ CASES = {
         lambda x: (x.sum(0), (x - x.max(1, keepdims=True)).sum(0)),
         numbers(70_001, 70, reach=1),
     ),
+    "few rows of narrow weights": (
+        lambda x, w, scale: (x @ (w * scale), jnp.matmul(x.astype(np.int8), w, preferred_element_type=np.int32)),
+        numbers(5, 302),
+        numbers(302, 523, dtype=np.int8, reach=127),
+        numbers(523),
+    ),
+    "few rows of transposed narrow weights": (
+        lambda x, w: x @ w.T,
+        numbers(3, 301),
+        numbers(523, 301, dtype=jnp.bfloat16),
+    ),
+    "gathered short rows": (
+        lambda at, *tables: [table[at] * table[at // 2, ::-1] for table in tables],
+        indices(50, 41, 27),
+        *(numbers(50, length, reach=99) for length in (2, 3, 4)),
+    ),
     "deep narrow matmul": (lambda a, b: a.T @ b, numbers(20_000, 27), numbers(20_000, 19)),
     "matrix and vectors": (lambda a, x, y: (a @ x, y @ a), numbers(701, 523), numbers(523), numbers(701)),
     "batched small matmul": (jnp.matmul, numbers(3000, 7, 9), numbers(3000, 9, 5)),
@@ -186,6 +202,30 @@ def test_half_of_a_symmetric_product_is_computed(name):
     plan = compilation(text_of(*CASES[name]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
     stages = [stage for kernel in kernels(plan) for stage in kernel.stages if stage.kind is Kind.CONTRACTION]
     assert stages and all("triangle_rows" in stage.roots[0].instruction.attributes for stage in stages)
+
+
+@pytest.mark.parametrize("name", ["few rows of narrow weights", "few rows of transposed narrow weights"])
+def test_narrow_weights_are_widened_in_registers(name):
+    written = [
+        output
+        for kernel in kernels(compilation(text_of(*CASES[name])).plan)
+        for s in kernel.stages
+        for output in s.outputs
+    ]
+    assert max(output.size for output in written) <= 5 * 523
+
+
+def test_a_gather_of_colours_loads_each_pixel_once():
+    text = text_of(lambda table, at: jnp.tanh(table[at]), numbers(50, 3), indices(50, 4096))
+    ir = compilation(text, cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").llvm_ir
+    assert "load <3 x float>" in ir and "store <24 x float>" in ir and "masked.gather" not in ir
+
+
+def test_the_gradient_of_depthwise_filters_moves_no_element():
+    function = convolution_and_gradients((1, 1), groups=24)
+    arguments = numbers(3, 9, 10, 24), numbers(3, 3, 1, 48)
+    assert " transpose(" not in compilation(text_of(lambda x, w: function(x, w)[1][1], *arguments)).hlo
+    check(function, *arguments)
 
 
 def test_few_rows_pack_large_weights_as_they_go():

@@ -62,11 +62,12 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         state = enumerate(computation.root.operands)
         passed_on = {x for k, x in state if x.operands == computation.parameters and x.attributes.get("index") == k}
         fixed = invariants(computation.instructions, passed_on)
-    copy = cache(_copy)
+    copy, widened_first = cache(_copy), cache(_widened_first)
 
     def edit(old: Instruction, new: Instruction) -> Instruction:
         if old.opcode not in ("dot", "convolution") or has_generator(old):
             return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
+        new = new.with_operands(list(map(widened_first, new.operands)))
         new = paired(new) or new
         contraction = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine)
         if not (choice := contraction.best()):
@@ -78,6 +79,13 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         return _mirrored(new) if contraction.is_large_and_symmetric() else new
 
     return edited(computation, edit)
+
+
+def _widened_first(x: Instruction) -> Instruction:
+    """convert(transpose(y)) -> transpose(convert(y)), which shows how a narrow operand lies in memory."""
+    if x.opcode != "convert" or (moved := x.operands[0]).opcode != "transpose":
+        return x
+    return ops.transpose(ops.convert(moved.operands[0], x.dtype), moved["dimensions"])
 
 
 def _mirrored(product: Instruction) -> Instruction:

@@ -10,7 +10,8 @@ from hlocc.hlo.attributes import Padding
 from hlocc.hlo.dtypes import S32
 from hlocc.hlo.graph import Instruction
 
-MIN_REUSE = 16  # of each operand's elements, to repay making the words
+MIN_TERMS = 16
+MIN_REUSE = 2  # of each operand's elements, to repay making the words
 
 
 def paired(dot: Instruction) -> Instruction | None:
@@ -18,19 +19,22 @@ def paired(dot: Instruction) -> Instruction | None:
         return None
     sides = list(zip(dot.operands, (dot["lhs_contracting_dims"][0], dot["rhs_contracting_dims"][0]), strict=True))
     if not all(
-        _is_narrow(x) and x.dims[d] > MIN_REUSE and dot.size * x.dims[d] >= MIN_REUSE * x.size for x, d in sides
+        _is_narrow(x) and x.dims[d] > MIN_TERMS and dot.size * x.dims[d] >= MIN_REUSE * x.size for x, d in sides
     ):
         return None
     return dot.with_operands([_words(x, d) for x, d in sides]).with_attributes(is_paired=True)
 
 
 def _is_narrow(operand: Instruction) -> bool:
+    operand = operand.operands[0] if operand.opcode == "transpose" else operand
     source = operand.operands[0].dtype if operand.opcode == "convert" else S32
     return source.is_integer and source.limits[1] < 1 << 15
 
 
 def _words(x: Instruction, d: int) -> Instruction:
     """A sum may take its terms in any order, so each is paired with the one half a row further on."""
+    if x.opcode == "transpose":
+        return ops.transpose(_words(x.operands[0], x["dimensions"][d]), x["dimensions"])
     half = -(-x.dims[d] // 2)
     low, high = ops.slice_along(x, d, 0, half), ops.slice_along(x, d, half, x.dims[d])
     if x.dims[d] % 2:

@@ -29,6 +29,7 @@ MAX_LIGHT_OPS = 3  # recomputing this much costs less than a store and a load
 DEAR_OPS = 10
 MAX_UNROLLED_TERMS = {"reduce": 4, "reduce-window": 9, "dot": 4, "convolution": 1}
 TINY = 4  # loops this short are unrolled
+STREAMED_ELEMENTS, STREAMED_ROWS = 1 << 16, 16
 LONG_ROW = 1024  # scalar work done once for a row this long is lost in the noise
 
 _GENERATORS = ELEMENTWISE | REARRANGEMENTS | {"iota", "pad", "concatenate", "dynamic-slice", "gather", "copy"}
@@ -224,6 +225,8 @@ class _Staging:
             return ""
         if len(uses) > MAX_COPIES:
             return "it is used at too many indices to repeat its code for each"
+        if len(uses) == 1 and _is_streamed(uses[0], instruction):
+            return ""
         is_repeated = sum(_evaluations(use, instruction) for use in uses) > instruction.size
         return "its users would compute each element more than once" if is_repeated else ""
 
@@ -288,10 +291,28 @@ def _is_block_in_memory(instruction: Instruction) -> bool:
     return instruction.dims[outer + 1 :] == source.dims[outer + 1 :]
 
 
+def _is_transposed(x: Instruction) -> bool:
+    return x.opcode == "transpose" or (x.opcode in REARRANGEMENTS and _is_transposed(x.operands[0]))
+
+
+def _is_streamed(use: Use, instruction: Instruction) -> bool:
+    """Whether a contraction has few rows for these vectors, as when narrow weights are widened for a few tokens."""
+    stage, root = use.stage, use.stage.roots[0]
+    if stage.kind is not Kind.CONTRACTION or instruction.opcode not in ELEMENTWISE:
+        return False
+    return (
+        instruction.size >= STREAMED_ELEMENTS
+        and stage.points <= STREAMED_ROWS * instruction.size
+        and root.at[root.instruction["vector_dimension"]].variables <= use.at[-1].variables
+        and cost.of_element(instruction) <= 1
+        and not any(map(_is_transposed, instruction.operands))
+    )
+
+
 def _refusal(use: Use, instruction: Instruction) -> str:
     """Empty if a stage has room for an instruction, and can compute it at that index without losing speed."""
     stage = use.stage
-    if stage.kind is Kind.CONTRACTION and _is_block_in_memory(instruction):
+    if stage.kind is Kind.CONTRACTION and (_is_block_in_memory(instruction) or _is_streamed(use, instruction)):
         return ""
     if stage.kind in (Kind.CONTRACTION, Kind.SELECT_AND_SCATTER):
         return "a contraction or select-and-scatter reads its operands from memory"

@@ -65,7 +65,8 @@ def columns(b: Builder, rows: Sequence[Value]) -> list[Value]:
     found = []
     for column in range(length):
         first, odd = column & 2, 2 * (column & 1)
-        upper, lower = (within_segments(*stacked[k : k + 2], (first, first + 4, first + 1, first + 5)) for k in (0, 2))
+        zipped = first, first + 4, first + 1, first + 5
+        upper, lower = (within_segments(stacked[k], stacked[k + 1], zipped) for k in (0, 2))
         found.append(b.shuffle(within_segments(upper, lower, (odd, odd + 1, odd + 4, odd + 5)), range(count)))
     return found
 

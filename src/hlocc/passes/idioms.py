@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlocc.hlo import ops
+from hlocc.hlo import lapack_calls, ops
 from hlocc.hlo.attributes import Range
 from hlocc.hlo.dtypes import BF16, F16, PRED, S16, S64
 from hlocc.hlo.graph import Computation, Instruction
+from hlocc.hlo.lapack import problem_of
 from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import combining_opcode, splat_value
 from hlocc.hlo.shapes import Shape
 from hlocc.passes.arithmetic import known_value
+from hlocc.passes.expand.layouts import physical_call
 from hlocc.passes.rewrite import RuleSet
 
 IDIOMS = RuleSet()
 
 MAX_CHAINED_UPDATES = 8
+FULL_BATCH, MAX_BATCHED_ORDER = 8, 1024  # of tridiagonal systems that fill vectors and stay in cache
 MIN_KEYED_TERMS = 16  # to repay turning the extreme back into a float
 
 
@@ -173,3 +176,22 @@ def compare_half_floats_as_integers(reduction: Instruction) -> Instruction | Non
     keys = ops.elementwise("subtract", reverse_negatives(ops.bitcast_convert(x, S16)), nans)
     best = ops.reduce(opcode, keys, S16.limits[sign < 0], reduction["dimensions"])
     return ops.bitcast_convert(reverse_negatives(ops.elementwise("add", best, nans)), x.dtype)
+
+
+@IDIOMS.on("custom-call")
+def solve_columns_as_a_batch(call: Instruction) -> Instruction | None:
+    """A tridiagonal system with many right-hand sides is as many systems, and those are solved in lanes."""
+    problem = problem_of(call)
+    if not problem or problem.family != "gtsv" or problem.dtype.is_complex or call.has_effect:
+        return None
+    n, batch = problem.s.n, (*problem.batch, problem.s.r)
+    if not (0 < problem.count < FULL_BATCH <= problem.s.r and 0 < n <= MAX_BATCHED_ORDER):
+        return None
+    *bands, columns = call.operands  # by now each column lies together
+    along = len(problem.batch)
+    spread = [ops.broadcast(band, (*batch, n), (*range(along), along + 1)) for band in bands]
+    operands = [*spread, ops.reshape(columns, (*batch, n, 1))]
+    each = lapack_calls.make_call(call["custom_call_target"], operands, batch, {"n": n, "r": 1}, problem.operands)
+    *factors, solved, info = ops.leaves(physical_call(each, each))
+    *factors, info = (ops.slice_along(x, along, 0, 1) for x in (*factors, info))
+    return ops.make_tuple(map(ops.reshape, (*factors, solved, info), (shape.dims for shape in call.shape.leaves())))

@@ -37,6 +37,8 @@ def batch_groups_to_feature_groups(convolution: Instruction) -> Instruction | No
     groups, labels, (x, kernel) = convolution["batch_group_count"], convolution["dim_labels"], convolution.operands
     if groups == 1:
         return None
+    if x.dims[labels.input_batch] == groups and x.size and len(convolution["window"]) <= 3:
+        return _as_depthwise(convolution)
     batch, dims = labels.input_batch, list(x.dims)
     dims[batch] //= groups
     split = ops.reshape(x, (*dims[:batch], groups, *dims[batch:]))
@@ -45,6 +47,28 @@ def batch_groups_to_feature_groups(convolution: Instruction) -> Instruction | No
     dims[labels.input_feature] *= groups
     regrouped = convolution.with_operands([ops.reshape(ops.transpose(split, order), dims), kernel])
     return regrouped.with_attributes(batch_group_count=1, feature_group_count=groups)
+
+
+def _as_depthwise(convolution: Instruction) -> Instruction:
+    """With groups of one, the batch serves as the features, and a window spans the old ones. No element moves."""
+    old, (x, kernel) = convolution["dim_labels"], convolution.operands
+    added = len(x.dims)  # each array gets a last dimension of one element
+    labels = old._replace(
+        input_batch=added,
+        input_feature=old.input_batch,
+        input_spatial=(old.input_feature, *old.input_spatial),
+        kernel_input_feature=added,
+        kernel_spatial=(old.kernel_input_feature, *old.kernel_spatial),
+        output_spatial=(added, *old.output_spatial),
+    )
+    operands = [ops.reshape(each, (*each.dims, 1)) for each in (x, kernel)]
+    depthwise = remade(convolution, Shape(convolution.dtype, (*convolution.dims, 1)), operands).with_attributes(
+        dim_labels=labels,
+        window=(WindowDimension(x.dims[old.input_feature]), *convolution["window"]),
+        feature_group_count=convolution["batch_group_count"],
+        batch_group_count=1,
+    )
+    return ops.reshape(depthwise, convolution.dims)
 
 
 @EXPANSIONS.on("ragged-dot")
