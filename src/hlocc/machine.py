@@ -19,6 +19,7 @@ class Machine:
     l2_bytes: int
     l3_bytes: int
     threads: int
+    has_bf16_dot: bool = False  # an instruction that does twice the work of a multiply-add in the same time
     is_branch_free: bool = False  # math functions are straight-line code, for LLVM to vectorise
 
     @property

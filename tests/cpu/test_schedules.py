@@ -40,6 +40,11 @@ CASES = {
     "elementwise with a short last tile": (lambda x: x * x + 1, numbers(200_003)),
     "transposed operand": (lambda x, y: x.T + y, numbers(531, 290), numbers(290, 531)),
     "transposed rows that share cache sets": (lambda x, y: x.T + y, numbers(301, 512), numbers(512, 301)),
+    "four columns, some of them transposed": (
+        lambda x, y: x[:, :4] + y[:4].T + y[4:8].T + y[8:12].T,
+        numbers(300, 20),
+        numbers(20, 300),
+    ),
     "three columns": (lambda a, b: jnp.cross(a, b), numbers(30_001, 3), numbers(30_001, 3, seed=1)),
     "long concatenation": (lambda x: jnp.concatenate([x[5:] * 2, x[:77], -x]), numbers(150_001)),
     "pad and stencil": (lambda x: jnp.pad(x, 1)[2:, :-2] - jnp.roll(x, 3, 1), numbers(401, 403)),

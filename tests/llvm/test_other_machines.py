@@ -4,6 +4,8 @@ import subprocess
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
+from programs import whole_numbers
 from support import require_tools
 
 import hlocc
@@ -33,7 +35,7 @@ ENTRY main {
   ROOT y = f32[130,150] transpose(shifted), dimensions={1,0}
 }"""
 X, W = (np.random.default_rng(0).normal(0, 0.3, dims).astype(np.float32) for dims in [(150, 70), (70, 130)])
-X86 = "x86_64-unknown-linux-gnu"
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 # The least runtime that object code needs. Constants and arguments come from stdin, and the result goes to stdout.
 HARNESS = """
@@ -82,18 +84,50 @@ def test_instructions_that_no_host_has_together_are_an_error_and_not_a_crash():
         hlocc.compile(PROGRAM, triple=X86, cpu="x86-64-v4", features="+xop")(X, W)
 
 
-@pytest.mark.parametrize("schedule", ["tuned", "plain"])
-def test_aarch64_under_qemu(schedule, tmp_path):
+def run_on_aarch64(text, x, w, folder, **options):
     require_tools("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    options = Options.resolve("cpu", {"triple": "aarch64-unknown-linux-gnu", "cpu": "generic", "schedule": schedule})
-    compilation = Compilation(hlo.read(PROGRAM), options)
+    compilation = Compilation(hlo.read(text), Options.resolve("cpu", {"triple": ARM, **options}))
     image = compilation.image()
     sizes = {"CONSTANTS": len(image.constants), "ARENA": image.arena_bytes, "SCRATCH": image.scratch_bytes}
-    sizes |= {"X": X.nbytes, "W": W.nbytes, "Y": image.signature.result.bytes}
-    (tmp_path / "main.c").write_text(HARNESS)
-    (tmp_path / "layer.o").write_bytes(compilation.object_code)
+    sizes |= {"X": x.nbytes, "W": w.nbytes, "Y": image.signature.result.bytes}
+    (folder / "main.c").write_text(HARNESS)
+    (folder / "layer.o").write_bytes(compilation.object_code)
     defines = [f"-D{name}={size}" for name, size in sizes.items()]
-    subprocess.run(["aarch64-linux-gnu-gcc", "-static", *defines, "main.c", "layer.o"], cwd=tmp_path, check=True)
-    data = image.constants + X.tobytes() + W.tobytes()
-    output = subprocess.check_output(["qemu-aarch64", tmp_path / "a.out"], input=data)
-    assert_right(np.frombuffer(output, np.float32).reshape(130, 150))
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", *defines, "main.c", "layer.o"], cwd=folder, check=True)
+    data = image.constants + x.tobytes() + w.tobytes()
+    output = subprocess.check_output(["qemu-aarch64", "-cpu", "max", folder / "a.out"], input=data)
+    return np.frombuffer(output, np.float32).reshape(image.signature.result.dims)
+
+
+@pytest.mark.parametrize("schedule", ["tuned", "plain"])
+def test_aarch64_under_qemu(schedule, tmp_path):
+    assert_right(run_on_aarch64(PROGRAM, X, W, tmp_path, cpu="generic", schedule=schedule))
+
+
+def bf16_dot(rows, terms, columns, is_transposed=False, more=""):
+    x = whole_numbers(rows, terms, dtype=bfloat16, reach=99)
+    w = whole_numbers(*(terms, columns)[:: -1 if is_transposed else 1], dtype=bfloat16, reach=99)
+    text = f"""ENTRY main {{
+      x = bf16[{rows},{terms}] parameter(0)
+      w = bf16[{w.shape[0]},{w.shape[1]}] parameter(1)
+      ROOT y = f32[{rows},{columns}] dot(x, w), lhs_contracting_dims={{1}},
+        rhs_contracting_dims={{{is_transposed:d}}}{more}
+    }}"""
+    return text, x, w
+
+
+@pytest.mark.parametrize("shape", [(70, 301, 83), (17, 18, 21), (16, 1030, 17, True), (60, 64, 50, True)])
+def test_bf16_dot_instructions(shape, tmp_path):
+    text, x, w = bf16_dot(*shape)
+    expected = hlocc.evaluate(text, x, w)
+    for triple, cpu, instruction in ((X86, "znver4", "vdpbf16ps"), (ARM, "neoverse-v1", "bfdot")):
+        exe = hlocc.compile(text, triple=triple, cpu=cpu)
+        assert instruction in exe.assembly
+        np.testing.assert_array_equal(hlocc.evaluate(exe.hlo, x, w)[0], expected)
+    np.testing.assert_array_equal(hlocc.compile(text)(x, w), expected)
+    np.testing.assert_array_equal(run_on_aarch64(text, x, w, tmp_path, cpu="neoverse-v1"), expected)
+
+
+def test_the_highest_precision_keeps_subnormals_in_bf16_dots():
+    text, _, _ = bf16_dot(70, 300, 80, more=", operand_precision={highest,highest}")
+    assert "vdpbf16ps" not in hlocc.compile(text, triple=X86, cpu="znver4").assembly

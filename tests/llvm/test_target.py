@@ -21,6 +21,8 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
         (X86, "x86-64-v4", "", (64, 32, True, True, True)),
         (X86, "x86-64-v4", "+avx512f,-avx", (16, 16, False, False, True)),
         (ARM, "generic", "", (16, 32, True, True, True)),
+        (ARM, "cortex-a72", "", (16, 32, True, True, True)),
+        (ARM, "neoverse-n1", "+bf16", (16, 32, True, True, True)),
     ],
 )
 def test_named_processors(triple, cpu, features, expected):

@@ -24,7 +24,7 @@ from hlocc.kernel.access import LINE_BYTES
 from hlocc.kernel.builder import Builder
 from hlocc.kernel.indices import whole_runs
 from hlocc.kernel.ir import I1, Operand, Pointer, Type, Value
-from hlocc.kernel.shuffles import pair_products
+from hlocc.kernel.pair_products import add_pair_products
 
 MIN_CYCLES = 500  # for each call
 PACKED_BYTES = 1024  # of each row, where a tile packs as it goes
@@ -188,11 +188,9 @@ def microkernel(b: Builder, variant: Variant, *arguments: Value) -> None:
     runs = whole_runs(lanes, b.machine.vector_bytes * 8 // element.bits)
 
     def multiply_add(x: Value, y: Value, total: Value) -> Value:
-        return (
-            b.multiply_add(x, y, total)
-            if element.is_float
-            else total + (pair_products(b, x, y) if is_paired else x * y)
-        )
+        if is_paired:
+            return add_pair_products(b, x, y, total)
+        return b.multiply_add(x, y, total) if element.is_float else total + x * y
 
     with b.loop("block", 0, blocks) as block:
         totals = [[b.variable(b.constant(element.with_lanes(n), 0)) for _, n in runs] for _ in range(height)]

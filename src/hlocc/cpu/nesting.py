@@ -175,7 +175,8 @@ def _transposed_axis(space: Space, vector: Axis, width: int) -> Axis | None:
     """An axis along which some array is contiguous that the vector axis strides through."""
     if space.terms == 1 and not space.conditions:
         for axis in space.axes:
-            if axis.extent >= width and any(_reads_across(access, vector, axis) for access in space.accesses):
+            is_loop = axis.extent >= width and axis.jam == 1
+            if is_loop and any(_reads_across(access, vector, axis) for access in space.accesses):
                 return axis
     return None
 

@@ -68,7 +68,7 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         if old.opcode not in ("dot", "convolution") or has_generator(old):
             return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
         new = new.with_operands(list(map(widened_first, new.operands)))
-        new = paired(new) or new
+        new = paired(new, machine) or new
         contraction = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine)
         if not (choice := contraction.best()):
             return new

@@ -14,9 +14,10 @@ from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
 from hlocc.hlo.patterns import combining_opcode
 from hlocc.index.expr import Index, Lookup
-from hlocc.kernel import elementwise, formats, shuffles
+from hlocc.kernel import elementwise, formats
 from hlocc.kernel.access import Memory, View
 from hlocc.kernel.ir import Value
+from hlocc.kernel.pair_products import add_pair_products
 
 MAX_FOLDED_CONSTANT = 64  # elements of a constant whose values may be written into the code
 
@@ -131,11 +132,11 @@ class Generator:
         if adjust:
             neutral = [*self.start(reduction), *([self.b.constant(values[0].type.scalar, 1)] if is_product else [])]
             values = [adjust(value, filler) for value, filler in zip(values, neutral, strict=True)]
+        if "is_paired" in reduction.attributes:
+            return [add_pair_products(self.b, values[0], values[1], totals[0])]
         if is_product and is_float_sum:
             return [self.b.multiply_add(values[0], values[1], totals[0])]
-        if "is_paired" in reduction.attributes:
-            values = [shuffles.pair_products(self.b, values[0], values[1])]
-        elif is_product:
+        if is_product:
             values = [elementwise.binary(self.b, "multiply", reduction.dtype, *values)]
         return self.combine(reduction, totals, values)
 

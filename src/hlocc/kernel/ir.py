@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Type(NamedTuple):
-    kind: str  # "i", "f" or "ptr"
+    kind: str  # "i", "f", "bf" or "ptr"
     bits: int
     lanes: int = 1
 
@@ -40,6 +40,7 @@ class Type(NamedTuple):
 
 I1, I8, I16, I32, I64 = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
+BF16 = Type("bf", 16)  # only as the operand of a dot-product instruction
 POINTER = Type("ptr", 64)
 VOID = Type("i", 0)
 KERNEL_ALIGNMENT = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from hlocc.kernel.builder import Builder
-from hlocc.kernel.ir import I16, I32, Value
+from hlocc.kernel.ir import Value
 
 SEGMENT_BITS = 128  # shuffles within a segment are the cheap ones on x86
 
@@ -69,14 +69,6 @@ def columns(b: Builder, rows: Sequence[Value]) -> list[Value]:
         upper, lower = (within_segments(stacked[k], stacked[k + 1], zipped) for k in (0, 2))
         found.append(b.shuffle(within_segments(upper, lower, (odd, odd + 1, odd + 4, odd + 5)), range(count)))
     return found
-
-
-def pair_products(b: Builder, x: Value, y: Value) -> Value:
-    """Each 32-bit lane holds two 16-bit numbers. Gives the sum of their products, in the form that LLVM knows."""
-    words = b.unify(x, y)
-    lanes = 2 * words[0].type.lanes
-    x, y = (b.cast("sext", b.pure("bitcast", I16.with_lanes(lanes), (word,)), I32) for word in words)
-    return b.shuffle(x * y, range(0, lanes, 2)) + b.shuffle(x * y, range(1, lanes, 2))
 
 
 def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -24,7 +24,7 @@ _PACKING = {16: "<e", 32: "<f", 64: "<d"}
 def type_text(type: Type) -> str:
     if type == VOID:
         return "void"
-    name = _FLOATS[type.bits] if type.is_float else str(type.scalar)
+    name = _FLOATS[type.bits] if type.is_float else "bfloat" if type.kind == "bf" else str(type.scalar)
     return name if type.lanes == 1 else f"<{type.lanes} x {name}>"
 
 

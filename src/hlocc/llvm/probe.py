@@ -12,9 +12,8 @@ import llvmlite.binding as llvm
 def main(triple: str, cpu: str, features: str, *candidates: str) -> None:
     llvm.initialize_all_targets()
     target = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
-    baseline = "x86-64" if triple.startswith("x86_64") else "generic"
     callees = "".join(
-        f'define void @"needs {name}"(ptr %p) "target-cpu"="{baseline}" "target-features"="+{name}" {{\n'
+        f'define void @"needs {name}"(ptr %p) "target-cpu"="{cpu}" "target-features"="{features},+{name}" {{\n'
         "store volatile i8 0, ptr %p\nret void\n}\n"
         for name in candidates
     )

@@ -107,6 +107,7 @@ def _machine(
         l2_bytes=caches.get(2, 512 * 1024),
         l3_bytes=caches.get(3, 32 << 20),
         threads=threads,
+        has_bf16_dot="bf16" in has if is_arm else "avx512bf16" in has and cpu.startswith("znver"),  # Intel's is slow
         is_branch_free=schedule == "plain",
     )
 
