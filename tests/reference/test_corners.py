@@ -216,3 +216,10 @@ def test_wrong_arguments_name_the_parameter(arguments, message):
 def test_what_cannot_run_says_why(body, message):
     with pytest.raises(UnsupportedError, match=message):
         run(body)
+
+
+def test_a_pad_that_grows_one_way_and_shrinks_another_takes_no_more_memory_than_its_arrays():
+    text = """ENTRY main { x = f32[1,999999] parameter(0)  seven = f32[] constant(7)
+              ROOT y = f32[999999,1] pad(x, seven), padding=0_999998x-999998_0 }"""
+    result = evaluate_module(hlo.parse(hlo.read(text)), [np.arange(999_999, dtype=np.float32)[None]])
+    assert result[0, 0] == 999_998 and (result[1:] == 7).all()

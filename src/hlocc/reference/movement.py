@@ -81,8 +81,8 @@ def concatenate(op: Instruction, *parts: Array) -> Array:
 
 @meaning("pad")
 def pad(op: Instruction, x: Array, value: Array) -> Array:
-    for axis, padding in enumerate(op["padding"]):
-        x = pad_axis(x, axis, padding, value)
+    for axis in sorted(range(x.ndim), key=lambda axis: op.dims[axis] > x.shape[axis]):  # shrink before growing
+        x = pad_axis(x, axis, op["padding"][axis], value)
     return x
 
 
