@@ -31,6 +31,7 @@ from hlocc.memory.assignment import Assignment, assign
 from hlocc.options import Options
 from hlocc.passes.hoisting import hoist_invariants
 from hlocc.passes.pipeline import Runner, optimize
+from hlocc.passes.sparse_dots import skip_known_zeros
 from hlocc.runtime import cache, compiling
 from hlocc.runtime.abi import MAIN, Image, Signature
 from hlocc.runtime.signature import refusal_of, signature_of
@@ -97,6 +98,7 @@ class Compilation:
 
     def fused(self, module: Module, run: Runner) -> Plan:
         if not self.is_plain:
+            module = run.on_entry("skip-known-zeros", skip_known_zeros, module)
             module = run.on_entry("split-batched-loops", partial(split_batched_loops, machine=self.machine), module)
             module = run.on_entry("block-time-steps", partial(block_time_steps, machine=self.machine), module)
             module = run.on_entry("share-scatters", partial(share_scatters, machine=self.machine), module)

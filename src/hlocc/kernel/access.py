@@ -194,7 +194,7 @@ class Memory:
             b.store(self.indices.advance(view.pointer, position), 0, value)
             return
         first, offsets = lane_offsets(position, lane)
-        if offsets and sorted(offsets) == list(range(min(offsets), max(offsets) + 1)):
+        if offsets and sorted(offsets) == list(range(min(offsets), min(offsets) + len(offsets))):
             in_order = b.shuffle(value, sorted(range(len(offsets)), key=offsets.__getitem__))
             self._store_run(view, first + min(offsets), in_order)
         elif offsets:

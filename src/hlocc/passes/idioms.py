@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hlocc.hlo import lapack_calls, ops
 from hlocc.hlo.attributes import Range
-from hlocc.hlo.dtypes import BF16, F16, PRED, S16, S64
+from hlocc.hlo.dtypes import BF16, F16, F32, F64, PRED, S16, S64
 from hlocc.hlo.graph import Computation, Instruction
 from hlocc.hlo.lapack import problem_of
 from hlocc.hlo.opcodes import ELEMENTWISE
@@ -195,3 +195,16 @@ def solve_columns_as_a_batch(call: Instruction) -> Instruction | None:
     *factors, solved, info = ops.leaves(physical_call(each, each))
     *factors, info = (ops.slice_along(x, along, 0, 1) for x in (*factors, info))
     return ops.make_tuple(map(ops.reshape, (*factors, solved, info), (shape.dims for shape in call.shape.leaves())))
+
+
+@IDIOMS.on("dot")
+def multiply_before_flattening(dot: Instruction) -> Instruction | None:
+    """vdot(x, y) flattens its arrays. In their own shape, the sum can share a loop with what makes them."""
+    if dot.dims or dot.operands[0].shape.rank != 1 or any(x.dtype is not dot.dtype for x in dot.operands):
+        return None
+    shapes = {x.operands[0].dims for x in dot.operands if x.opcode == "reshape"}
+    dims = shapes.pop() if len(shapes) == 1 else ()
+    if dot.dtype not in (F32, F64) or sum(n > 1 for n in dims) < 2:
+        return None
+    products = ops.elementwise("multiply", *(ops.reshape(x, dims) for x in dot.operands))
+    return ops.reduce("add", products, 0, range(len(dims)))
