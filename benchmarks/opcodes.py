@@ -137,7 +137,7 @@ def arguments(type_name, size):
 def seconds_per_call(call, pause=0.01):
     """The median. After the calls it pauses, while their spinning workers go to sleep."""
     samples, total = [], 0.0
-    while (total < 0.05 and len(samples) < 500) or len(samples) < (3 if total > 0.06 else 5):
+    while (total < 0.05 and len(samples) < 500) or len(samples) < 5:  # the first two touch fresh memory
         start = time.perf_counter()
         result = call()  # noqa: F841  (it lives through the next call, as in a loop of steps)
         samples.append(time.perf_counter() - start)

@@ -17,7 +17,7 @@ from hlocc.errors import OptionError
 MAX_THREADS = 1024
 COMPUTE_CAPABILITIES = (70, 72, 75, 80, 86, 87, 89, 90, 100, 120)
 MAX_DEVICES = 1 << 16
-OPTIONAL_PASSES = ("arithmetic", "hoist-invariants", "split-batched-loops", "block-time-steps")
+OPTIONAL_PASSES = ("arithmetic", "hoist-invariants", "skip-known-zeros", "split-batched-loops", "block-time-steps")
 RETIRED_LLVM_FLAGS = frozenset(
     {
         "disable-inlined-alloca-merging",
