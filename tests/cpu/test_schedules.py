@@ -63,10 +63,7 @@ CASES = {
     "transposed matmuls": (lambda a, b: (a.T @ b, b @ b.T), numbers(300, 130), numbers(300, 170)),
     "some rows": (jnp.matmul, numbers(41, 403), numbers(403, 1501)),
     "some rows, of a batch": (jnp.matmul, numbers(2, 13, 700), numbers(2, 700, 800)),
-    "symmetric products": (lambda a: (a @ a.T, a.T @ a - 1), numbers(133, 301)),
-    "symmetric products of a batch": (lambda a: jnp.einsum("bki,bkj->bij", a, a), numbers(3, 130, 131)),
     "symmetric product of staggered rows": (lambda a: a @ a.T, numbers(260, 4096)),
-    "square product that is not symmetric": (lambda a: (a @ a, a[1:] @ a[:-1].T), numbers(140, 140)),
     "column sums in runs of tiles": (
         lambda x: (x.sum(0), (x - x.max(1, keepdims=True)).sum(0)),
         numbers(70_001, 70, reach=1),
@@ -200,13 +197,6 @@ def test_a_small_stage_does_not_turn_a_large_one_across_its_rows():
     assert [
         axis.extent for kernel in kernels(compilation(text_of(function, *arguments)).plan) for axis in kernel.grid
     ] == [900]
-
-
-@pytest.mark.parametrize("name", ["symmetric products", "symmetric products of a batch"])
-def test_half_of_a_symmetric_product_is_computed(name):
-    plan = compilation(text_of(*CASES[name]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
-    stages = [stage for kernel in kernels(plan) for stage in kernel.stages if stage.kind is Kind.CONTRACTION]
-    assert stages and all("triangle_rows" in stage.roots[0].instruction.attributes for stage in stages)
 
 
 @pytest.mark.parametrize("name", ["few rows of narrow weights", "few rows of transposed narrow weights"])

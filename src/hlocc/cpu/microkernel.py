@@ -17,7 +17,7 @@ from hlocc.cpu.space import Access, Axis, Space, chunk_counts, chunk_starts
 from hlocc.cpu.tile import Tile
 from hlocc.fusion.packing import MICROKERNEL_TYPES
 from hlocc.fusion.placement import panel_width
-from hlocc.fusion.tiles import Point
+from hlocc.fusion.tiles import Point, at_point
 from hlocc.hlo.patterns import REARRANGEMENTS
 from hlocc.index.expr import ZERO, Expr
 from hlocc.kernel.access import LINE_BYTES
@@ -154,28 +154,29 @@ class _Calls:
         with ExitStack() as stack:
             corner = corner | self._open(stack, self.kept[self.kept.index(self.vector) + 1 : -1])
             for row, blocks, height in runs:
-                point = corner | {self.rows.variable: ZERO + row}
+                first, needed = self._needed(corner | {self.rows.variable: ZERO + row}, lanes, height, blocks)
+                point = corner | {self.rows.variable: first * height + row}
                 ahead = b.advance(panel.following, done * terms * step) if panel.following else panel.start
                 pointers = self._address(scalars, point), panel.start, self._address(result, point), ahead
                 variant = Variant(
                     panel.start.element, height, lanes, "is_paired" in self.product.attributes, bool(panel.following)
                 )
-                numbers = b.unify(step, self._needed(point, lanes, height, blocks), *row_strides)
+                numbers = b.unify(step, self.indices.value(needed), *row_strides)
                 b.procedure(microkernel, variant, *(each.address for each in pointers), adds, *numbers, *counts)
                 done += blocks
 
-    def _needed(self, point: Point, lanes: int, height: int, blocks: int) -> Operand:
-        """How many blocks of rows to compute from `point` on. Of a triangle, none wholly past its diagonal."""
-        if "triangle_rows" not in self.product.attributes:
-            return blocks
-        at = self.tile.stage.roots[0].at
-        row, column = (
-            at[self.product[d]].substitute(self.space.coordinates) for d in ("triangle_rows", "vector_dimension")
-        )
-        if row.stride(self.rows.variable) != 1:
-            return blocks
-        rows = (column - row).substitute(point) + lanes
-        return self.indices.value((rows + (height - 1)).clamp(0, blocks * height) // height)
+    def _needed(self, point: Point, lanes: int, height: int, blocks: int) -> tuple[Expr, Expr]:
+        """Of the blocks of rows from `point` on, the first to compute and how many. None wholly outside a triangle."""
+        if triangle := self.product.attributes.get("triangle"):
+            at = at_point(self.tile.stage.roots[0].at, self.space.coordinates)
+            test = at[triangle.greater] - at[triangle.lesser] + triangle.shift
+            steps = test.stride(self.rows.variable), test.stride(self.vector.variable)
+            if steps == (-1, 1):
+                return ZERO, (test.substitute(point) + (lanes + height - 1)).clamp(0, blocks * height) // height
+            if steps == (1, -1):
+                first = (0 - test.substitute(point)).clamp(0, blocks * height) // height
+                return first, blocks - first
+        return ZERO, ZERO + blocks
 
 
 def microkernel(b: Builder, variant: Variant, *arguments: Value) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hlocc.hlo.graph import Instruction
 from hlocc.hlo.opcodes import ELEMENTWISE
-from hlocc.hlo.patterns import free_dimensions, scan_of, splat_value
+from hlocc.hlo.patterns import REARRANGEMENTS, free_dimensions, scan_of, splat_value
 from hlocc.hlo.shapes import Dims
 from hlocc.index import flat
 from hlocc.index.expr import ZERO, Expr, Index, Lookup, constant
@@ -64,6 +64,13 @@ def reads(instruction: Instruction, index: Index) -> list[Read]:
         case _:
             raise AssertionError(f"{opcode} has no generator")
     return [Read(source, index)]
+
+
+def source_of(read: Read) -> Read:
+    """The element that is read, looking through rearrangements."""
+    while read.array.opcode in REARRANGEMENTS:
+        (read,) = reads(*read)
+    return read
 
 
 def points(dims: Dims) -> Iterator[Index]:

@@ -58,7 +58,7 @@ def _without_hints(old: Instruction, new: Instruction) -> Instruction:
         "independent_trips",
         "is_paired",
         "packs_in_tiles",
-        "triangle_rows",
+        "triangle",
     )
     attributes = {name: value for name, value in new.attributes.items() if name not in hints}
     plain = Instruction(new.opcode, new.shape, new.operands, attributes, new.origin)

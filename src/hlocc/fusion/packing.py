@@ -13,17 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlocc.fusion import cost, indexing
+from hlocc.fusion import cost, indexing, triangles
 from hlocc.fusion.indexing import Read
 from hlocc.fusion.pairs import paired
 from hlocc.fusion.stage import Stage, loop_variable
 from hlocc.fusion.staging import has_generator
-from hlocc.fusion.tiles import at_point
 from hlocc.hlo import ops
 from hlocc.hlo.attributes import Literal
 from hlocc.hlo.dtypes import F32, F64, S32
 from hlocc.hlo.graph import Computation, Instruction
-from hlocc.hlo.patterns import REARRANGEMENTS
 from hlocc.hlo.shapes import Layout
 from hlocc.index import flat
 from hlocc.index.expr import Variable, variables_of
@@ -35,7 +33,6 @@ from hlocc.reference.evaluator import evaluate_computation
 MICROKERNEL_TYPES = F32, F64, S32
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
 OWN_PACKING_ROWS = range(12, 100)  # so few that one tile has them all, and can pack a large operand as it goes
-SYMMETRIC_PANELS, SYMMETRIC_TERMS = 4, 128  # from here on, half a product saves more than mirroring it costs
 PACKED_VECTOR_CACHES = 8  # sizes of L2; a larger matrix that meets one vector is read faster as it lies
 STAGGERED_STRIDE = 8192
 FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
@@ -63,20 +60,24 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         passed_on = {x for k, x in state if x.operands == computation.parameters and x.attributes.get("index") == k}
         fixed = invariants(computation.instructions, passed_on)
     copy, widened_first = cache(_copy), cache(_widened_first)
+    masked = triangles.masked_dots(computation)
 
     def edit(old: Instruction, new: Instruction) -> Instruction:
         if old.opcode not in ("dot", "convolution") or has_generator(old):
             return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
         new = new.with_operands(list(map(widened_first, new.operands)))
         new = paired(new, machine) or new
-        contraction = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine)
-        if not (choice := contraction.best()):
+        choice = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine).best()
+        if not choice:
             return new
+        is_symmetric = triangles.is_symmetric(new)
         operands = [copy(x, layout) if layout else x for x, layout in zip(new.operands, choice.layouts, strict=True)]
         new = new.with_operands(operands).with_attributes(
             vector_dimension=choice.dimension, packs_in_tiles=choice.packs_in_tiles
         )
-        return _mirrored(new) if contraction.is_large_and_symmetric() else new
+        if old in masked:
+            return new.with_attributes(triangle=masked[old])
+        return triangles.mirrored(new) if is_symmetric else new
 
     return edited(computation, edit)
 
@@ -86,15 +87,6 @@ def _widened_first(x: Instruction) -> Instruction:
     if x.opcode != "convert" or (moved := x.operands[0]).opcode != "transpose":
         return x
     return ops.transpose(ops.convert(moved.operands[0], x.dtype), moved["dimensions"])
-
-
-def _mirrored(product: Instruction) -> Instruction:
-    """A symmetric product need only be right from its diagonal on, along the vector dimension."""
-    *batch, first, second = range(product.shape.rank)
-    columns = product["vector_dimension"]
-    half = product.with_attributes(triangle_rows=(rows := first + second - columns))
-    is_computed = ops.compare("LE", ops.iota(S32, half.dims, rows), ops.iota(S32, half.dims, columns))
-    return ops.select(is_computed, half, ops.transpose(half, (*batch, second, first)))
 
 
 def _is_constant(x: Instruction) -> bool:
@@ -145,21 +137,6 @@ class _Contraction:
             inner_products = self.product.size * (self.terms / last * math.ceil(last / self.width) + 8)
             return best if best.cycles < inner_products else None
         return best
-
-    def is_large_and_symmetric(self) -> bool:
-        """Whether it multiplies each of a batch of matrices by its own transpose."""
-        product, dims = self.product, self.product.dims
-        if product.opcode != "dot" or len(product["lhs_batch_dims"]) != len(dims) - 2 or dims[-1] != dims[-2]:
-            return False
-        if (
-            product.dtype not in MICROKERNEL_TYPES
-            or dims[-1] < SYMMETRIC_PANELS * self.panel
-            or self.terms < SYMMETRIC_TERMS
-        ):
-            return False
-        swap = {self.kept[-1]: self.kept[-2].expr, self.kept[-2]: self.kept[-1].expr}
-        left, right = self.factors
-        return _source(left) == _source(Read(right.array, at_point(right.at, swap)))
 
     def _along(self, dimension: int) -> _Choice | None:
         variable, result = self.kept[dimension], self.product
@@ -222,14 +199,7 @@ class _Contraction:
         return Layout(tuple(reversed(order)), tiles)
 
 
-def _source(read: Read) -> Read:
-    """The element that is read, looking through rearrangements."""
-    while read.array.opcode in REARRANGEMENTS:
-        (read,) = indexing.reads(*read)
-    return read
-
-
 def _stride(read: Read, variable: Variable) -> int | None:
     """How far apart in memory neighbours along `variable` are."""
-    array, at = _source(read)
+    array, at = indexing.source_of(read)
     return flat.flatten(at, array.dims).stride(variable)
