@@ -2,10 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from programs import text_of
 
 from hlocc.cli import run
 from hlocc.cli.main import main
@@ -71,6 +73,12 @@ def test_emit_several_modules_and_object_files():
 def test_bench_fills_elided_constants_and_races_xla():
     Path("elided.hlo").write_text(DOUBLE.replace("ROOT", "c = f32[4] constant({...})\nROOT").replace("x, x", "x, c"))
     assert "XLA's time over hlocc's" in hlocc("bench elided.hlo --against xla --seconds 0")
+
+
+def test_xla_can_run_lapack_calls_in_a_process_that_has_traced_none():
+    Path("solve.hlo").write_text(text_of(jnp.linalg.cholesky, np.eye(4, dtype=np.float32)))
+    command = [Path(sys.executable).with_name("hlocc"), "bench", "solve.hlo", "--against", "xla", "--seconds", "0"]
+    assert "XLA's time over hlocc's" in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from hlocc.checking.editing import edit_module
 from hlocc.errors import MissingExtraError, UnsupportedError
 from hlocc.hlo import ops
 from hlocc.hlo.graph import Instruction, Module
+from hlocc.hlo.lapack import problem_of
 from hlocc.reference import Value, leaves, nest
 
 
@@ -29,7 +30,10 @@ class XlaProgram:
         import jax
         from jax._src import compiler
         from jaxlib import _hlo, _jax
+        from jaxlib.cpu import _lapack
 
+        if any(problem_of(x) for each in module.computations() for x in each.instructions if x.opcode == "custom-call"):
+            _lapack.initialize()  # JAX does this as it traces; without it, XLA calls a null pointer
         self._jax: Any = jax
         self._result_shape = module.entry.root.shape
         self._device = jax.devices("cpu")[0]
