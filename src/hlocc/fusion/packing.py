@@ -33,7 +33,7 @@ from hlocc.reference.evaluator import evaluate_computation
 MICROKERNEL_TYPES = F32, F64, S32
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
 OWN_PACKING_ROWS = range(12, 100)  # so few that one tile has them all, and can pack a large operand as it goes
-PACKED_VECTOR_CACHES = 8  # sizes of L2; a larger matrix that meets one vector is read faster as it lies
+PACKED_VECTOR_CACHES = 3  # sizes of L2; a larger matrix that meets one vector is read faster as it lies
 STAGGERED_STRIDE = 8192
 FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
 
