@@ -404,3 +404,38 @@ def per_example_clipping(n):
         return (each / jnp.maximum(1, jnp.linalg.norm(each, axis=(1, 2), keepdims=True))).mean(0)
 
     return f, (normal(100, 50, std=0.1), normal(256 * n, 100), normal(256 * n, 50))
+
+
+@group("images")
+def resize(n):
+    return lambda x: jax.image.resize(x, (len(x), 224, 224, 3), "linear"), (uniform(0, 1, n, 480, 640, 3),)
+
+
+@group("solvers")
+def admm_lasso(n):
+    def f(a, b):
+        factor, target = jax.scipy.linalg.cho_factor(a.T @ a + jnp.eye(a.shape[1])), a.T @ b
+
+        def step(_, state):
+            z, u = state
+            x = jax.scipy.linalg.cho_solve(factor, target + z - u) + u
+            z = jnp.sign(x) * jnp.maximum(jnp.abs(x) - 0.1, 0)
+            return z, x - z
+
+        return lax.fori_loop(0, 100, step, (jnp.zeros_like(target),) * 2)[0]
+
+    return f, (normal(500 * n, 150, std=0.05), normal(500 * n))
+
+
+@group("solvers")
+def coordinate_descent(n):
+    def f(x, y):
+        def step(k, state):
+            weights, residual = state
+            j = k % x.shape[1]
+            change = x[:, j] @ residual / (x[:, j] @ x[:, j])
+            return weights.at[j].add(change), residual - change * x[:, j]
+
+        return lax.fori_loop(0, 1000, step, (jnp.zeros(x.shape[1]), y))[0]
+
+    return f, (normal(2000 * n, 200), normal(2000 * n))
