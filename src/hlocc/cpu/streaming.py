@@ -80,7 +80,7 @@ def _run_of(store: Access, loops: Sequence[Axis], vector: Axis, width: int) -> t
     """How many neighbouring elements are written one after another, and how many such runs take turns."""
     run = copies = 1
     for axis in reversed(loops):
-        if abs(store.position.stride(axis.variable) or 0) == run and (axis is vector or axis.streams == 1):
+        if abs(store.position.stride(axis.variable) or 0) == run:
             run, copies = run * axis.extent, copies * axis.streams
             if axis is vector and (axis.extent % width or axis.cuts):
                 break  # narrow stores lie between its rows
