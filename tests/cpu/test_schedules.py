@@ -84,6 +84,15 @@ CASES = {
         indices(50, 41, 27),
         *(numbers(50, length, reach=99) for length in (2, 3, 4)),
     ),
+    "few rows, transposed": (lambda a, b: a @ b.T, numbers(32, 96), numbers(1030, 96)),
+    "three columns of a deep product": (jnp.matmul, numbers(101, 1030), numbers(1030, 3)),
+    "short ragged heads": (partial(jnp.einsum, "btd,dhe->bthe"), numbers(2, 30, 40), numbers(40, 30, 5)),
+    "four terms, both transposed": (lambda a, b: a.T @ b.T, numbers(4, 203), numbers(130, 4)),
+    "small images, channels first": (
+        convolution_and_gradients((1, 1), labels=None),
+        numbers(3, 40, 5, 5, reach=2),
+        numbers(48, 40, 3, 3, reach=2),
+    ),
     "deep narrow matmul": (lambda a, b: a.T @ b, numbers(20_000, 27), numbers(20_000, 19)),
     "matrix and vectors": (lambda a, x, y: (a @ x, y @ a), numbers(701, 523), numbers(523), numbers(701)),
     "batched small matmul": (jnp.matmul, numbers(3000, 7, 9), numbers(3000, 9, 5)),
@@ -221,6 +230,15 @@ def test_the_gradient_of_depthwise_filters_moves_no_element():
     arguments = numbers(3, 9, 10, 24), numbers(3, 3, 1, 48)
     assert " transpose(" not in compilation(text_of(lambda x, w: function(x, w)[1][1], *arguments)).hlo
     check(function, *arguments)
+
+
+@pytest.mark.parametrize("name", ["few rows, transposed", "short ragged heads", "small images, channels first"])
+def test_a_contraction_stores_long_vectors(name):
+    plan = compilation(text_of(*CASES[name]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
+    stages = [stage for kernel in kernels(plan) for stage in kernel.stages if stage.kind is Kind.CONTRACTION]
+    assert stages
+    for product in (stage.roots[0].instruction for stage in stages):
+        assert product["vector_dimension"] == product.shape.rank - 1 and product.dims[-1] >= 32
 
 
 def test_few_rows_pack_large_weights_as_they_go():

@@ -161,9 +161,16 @@ def _cost(space: Space, vector: Axis | None, width: int, body: int) -> float:
             penalty = 4.0
         else:
             penalty = 1.5 * lanes + access.is_store
+        if not access.is_store and not across and _is_shared(space, vector, access):
+            penalty /= STREAMS
         extra += penalty / space.terms if access.is_total else penalty
     folds = space.points / space.terms * 3 * lanes.bit_length() if vector.is_reduced else 0
     return vectors * (body + extra) + folds
+
+
+def _is_shared(space: Space, vector: Axis, load: Access) -> bool:
+    others = (axis for axis in space.axes if axis is not vector and axis.extent >= STREAMS)
+    return space.terms == 1 and not space.conditions and any(a.variable not in load.position.variables for a in others)
 
 
 def _reads_across(access: Access, vector: Axis, across: Axis) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlocc.fusion import cost, indexing, triangles
+from hlocc.fusion import cost, indexing, orientation, triangles
 from hlocc.fusion.indexing import Read
 from hlocc.fusion.pairs import paired
 from hlocc.fusion.stage import Stage, loop_variable
@@ -34,6 +34,7 @@ MICROKERNEL_TYPES = F32, F64, S32
 PACKING_ROWS = 48  # an operand that is read this many times repays being copied into panels
 OWN_PACKING_ROWS = range(12, 100)  # so few that one tile has them all, and can pack a large operand as it goes
 PACKED_VECTOR_CACHES = 3  # sizes of L2; a larger matrix that meets one vector is read faster as it lies
+SMALL_SHARE = 16  # an operand this much smaller than the other is worth turning for inner products
 STAGGERED_STRIDE = 8192
 FAR_STRIDE = 512  # bytes; steps this long use few of the cache's sets
 
@@ -59,34 +60,38 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         state = enumerate(computation.root.operands)
         passed_on = {x for k, x in state if x.operands == computation.parameters and x.attributes.get("index") == k}
         fixed = invariants(computation.instructions, passed_on)
-    copy, widened_first = cache(_copy), cache(_widened_first)
+    copy, widened_first = cache(_copy), cache(orientation.widened_first)
     masked = triangles.masked_dots(computation)
 
     def edit(old: Instruction, new: Instruction) -> Instruction:
         if old.opcode not in ("dot", "convolution") or has_generator(old):
             return with_bodies(new, lambda body: pack_contractions(body, machine, body is old.attributes.get("body")))
         new = new.with_operands(list(map(widened_first, new.operands)))
-        new = paired(new, machine) or new
-        choice = _Contraction(new, [x in fixed or _is_constant(x) for x in old.operands], machine).best()
-        if not choice:
-            return new
-        is_symmetric = triangles.is_symmetric(new)
-        operands = [copy(x, layout) if layout else x for x, layout in zip(new.operands, choice.layouts, strict=True)]
-        new = new.with_operands(operands).with_attributes(
-            vector_dimension=choice.dimension, packs_in_tiles=choice.packs_in_tiles
-        )
+        new, is_fixed = paired(new, machine) or new, [x in fixed or _is_constant(x) for x in old.operands]
         if old in masked:
-            return new.with_attributes(triangle=masked[old])
-        return triangles.mirrored(new) if is_symmetric else new
+            return packed(new, is_fixed, masked[old])
+        panel = panel_vectors(machine) * machine.vector_bytes // cost.register_bytes(new.dtype)
+        return ops.reshape(packed(orientation.with_longer_rows(new, panel), is_fixed), old.dims)
+
+    def packed(product: Instruction, is_fixed: list[bool], needed: triangles.Triangle | None = None) -> Instruction:
+        if not (choice := _Contraction(product, is_fixed, machine).best()):
+            return product
+        layouts, dimension, back = choice.layouts, choice.dimension, None
+        if dimension is not None and not needed and (found := orientation.turned(product, dimension)):
+            layouts = layouts[:: -1 if product.opcode == "dot" else 1]
+            (product, back), dimension = found, product.shape.rank - 1
+        is_symmetric = triangles.is_symmetric(product)
+        operands = [copy(x, layout) if layout else x for x, layout in zip(product.operands, layouts, strict=True)]
+        product = product.with_operands(operands)
+        if dimension is None:
+            return product
+        product = product.with_attributes(vector_dimension=dimension, packs_in_tiles=choice.packs_in_tiles)
+        if needed:
+            return product.with_attributes(triangle=needed)
+        product = triangles.mirrored(product) if is_symmetric else product
+        return ops.transpose(product, back) if back else product
 
     return edited(computation, edit)
-
-
-def _widened_first(x: Instruction) -> Instruction:
-    """convert(transpose(y)) -> transpose(convert(y)), which shows how a narrow operand lies in memory."""
-    if x.opcode != "convert" or (moved := x.operands[0]).opcode != "transpose":
-        return x
-    return ops.transpose(ops.convert(moved.operands[0], x.dtype), moved["dimensions"])
 
 
 def _is_constant(x: Instruction) -> bool:
@@ -106,7 +111,7 @@ def _copy(x: Instruction, layout: Layout) -> Instruction:
 
 class _Choice(NamedTuple):
     cycles: float
-    dimension: int
+    dimension: int | None  # None for inner products, which the ordinary loop schedule takes
     layouts: list[Layout | None]
     packs_in_tiles: bool
 
@@ -132,11 +137,21 @@ class _Contraction:
         """None if the ordinary loop schedule would do as well."""
         choices = [self._along(d) for d, v in enumerate(self.kept) if (v in self.used[0]) != (v in self.used[1])]
         best = min((choice for choice in reversed(choices) if choice), key=lambda choice: choice.cycles, default=None)
-        if best and self.summed and all(_stride(factor, self.summed[-1]) == 1 for factor in self.factors):
-            last = self.summed[-1].high + 1
-            inner_products = self.product.size * (self.terms / last * math.ceil(last / self.width) + 8)
-            return best if best.cycles < inner_products else None
-        return best
+        inner = self._along_terms() if best and self.summed else None
+        return inner if inner and best and inner.cycles <= best.cycles else best
+
+    def _along_terms(self) -> _Choice | None:
+        """Vectors of terms, from operands that lie that way already or are small enough to turn."""
+        last, layouts = self.summed[-1], list[Layout | None]([None, None])
+        cycles = self.product.size * (self.terms / (last.high + 1) * math.ceil((last.high + 1) / self.width) + 8)
+        for side, factor in enumerate(self.factors):
+            if _stride(factor, last) != 1:
+                is_small = SMALL_SHARE * factor.array.size <= self.factors[1 - side].array.size
+                if not is_small or self.product.opcode != "dot":
+                    return None
+                layouts[side] = self._layout(factor, factor.at.index(last.expr), 0, is_summed_last=True)
+                cycles += factor.array.size
+        return _Choice(cycles, None, layouts, False)
 
     def _along(self, dimension: int) -> _Choice | None:
         variable, result = self.kept[dimension], self.product

@@ -86,21 +86,21 @@ def merge_transposes(transpose: Instruction) -> Instruction | None:
     (source,), order = transpose.operands, transpose["dimensions"]
     if source.opcode == "transpose":
         return ops.transpose(source.operands[0], (source["dimensions"][d] for d in order))
-    if source.opcode == "dot" and (swapped := _swapped_dot(source, order)):
+    if source.opcode == "dot" and (swapped := swapped_dot(source, order)):
         return swapped
     long = [d for d in order if source.dims[d] != 1]
     return ops.reshape(source, transpose.dims) if long == sorted(long) else None
 
 
-def _swapped_order(dot: Instruction) -> tuple[int, ...]:
+def swapped_order(dot: Instruction) -> tuple[int, ...]:
     batch = len(dot["lhs_batch_dims"])
     split = batch + len(free_dimensions(dot, "lhs"))
     return *range(batch), *range(split, dot.shape.rank), *range(batch, split)
 
 
-def _swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None:
+def swapped_dot(dot: Instruction, order: tuple[int, ...]) -> Instruction | None:
     """(A B)^T is the same dot with its operands exchanged."""
-    if order != _swapped_order(dot):
+    if order != swapped_order(dot):
         return None
     sides = [("lhs", "rhs"), ("rhs", "lhs")]
     exchanged = {f"{a}_{role}_dims": dot[f"{b}_{role}_dims"] for a, b in sides for role in ("batch", "contracting")}
@@ -117,7 +117,7 @@ def share_swapped_dots(computation: Computation) -> Computation:
     dots = {key(each): each for each in computation.instructions if each.opcode == "dot"}
     rows: dict[Instruction, Instruction] = {}  # the dot to compute, for each of a pair
     for dot in dots.values():
-        swapped = _swapped_dot(dot, _swapped_order(dot))
+        swapped = swapped_dot(dot, swapped_order(dot))
         if swapped and (twin := dots.get(key(swapped), dot)) is not dot and dot not in rows:
             rows[dot] = rows[twin] = max(dot, twin, key=lambda each: each.dims[-1:])
     if not (rows or has_control_flow(computation)):
@@ -128,7 +128,7 @@ def share_swapped_dots(computation: Computation) -> Computation:
         if not (kept := rows.get(old)):
             return with_bodies(new, share_swapped_dots)
         new = computed.setdefault(kept, new if old is kept else kept.with_operands(new.operands[::-1]))
-        return new if old is kept else ops.transpose(new, _swapped_order(kept))
+        return new if old is kept else ops.transpose(new, swapped_order(kept))
 
     return edited(computation, edit)
 
