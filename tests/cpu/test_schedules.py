@@ -49,6 +49,11 @@ CASES = {
     "long concatenation": (lambda x: jnp.concatenate([x[5:] * 2, x[:77], -x]), numbers(150_001)),
     "pad and stencil": (lambda x: jnp.pad(x, 1)[2:, :-2] - jnp.roll(x, 3, 1), numbers(401, 403)),
     "row sums": (lambda x: x.sum(1), numbers(301, 1027)),
+    "short rows, folded together": (
+        lambda *arrays: [(x.max(1), x.sum(1), x.argmin(1), (x > 0).all(1)) for x in arrays],
+        *(numbers(1003, length, reach=99) for length in (7, 24, 100)),
+        numbers(4096, 33, dtype=np.int8),
+    ),
     "one long sum": (lambda x: (x.sum(), x.max()), numbers(1_000_003)),
     "column sums": (lambda x: (x.sum(0), x.min(0)), numbers(3001, 203)),
     "leading sum of a wide array": (lambda x: x.sum(0), numbers(70, 40_001)),
@@ -239,6 +244,12 @@ def test_a_contraction_stores_long_vectors(name):
     assert stages
     for product in (stage.roots[0].instruction for stage in stages):
         assert product["vector_dimension"] == product.shape.rank - 1 and product.dims[-1] >= 32
+
+
+@pytest.mark.parametrize("inner", [(3, 2), (3, 4), (5, 6, 2)])
+def test_merged_loops_leave_no_division(inner):
+    ir = compilation(text_of(jnp.negative, numbers(100, *inner))).llvm_ir
+    assert not any(word in ir for word in ("udiv", "urem", "gather"))
 
 
 def test_few_rows_pack_large_weights_as_they_go():

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hlocc.cpu.blocking import row_blocks
-from hlocc.cpu.nesting import plan_nest
+from hlocc.cpu.nesting import plan_nest, total_lanes
 from hlocc.cpu.space import Axis, chunk_counts, chunk_starts
 from hlocc.cpu.streaming import bypassing_stores
 from hlocc.cpu.tile import Tile
@@ -75,6 +75,8 @@ class _Nest:
             with self.indices.loop("chunk", 0, math.prod(self.chunks.values())) as self.chunk:
                 self._kept_loops(axes, points)
             self.chunk = None
+        elif axis.folded:
+            self._folded_rows(axis, *points)
         elif axis.transposed:
             self._transposed_loops(axis, inner, points)
         else:
@@ -91,6 +93,23 @@ class _Nest:
                     here = [{across.variable: start + trip, vector.variable: lanes} for lanes in runs]
                     self._kept_loops(jammed, [point | each for each in here for point in points])
                     self.tile.memory.tile_variable = None
+
+    def _folded_rows(self, axis: Axis, outer: Point) -> None:
+        """Short rows leave their totals in a square, which is folded as a whole. The last square may step back."""
+        b, side = self.b, axis.folded
+        with self.indices.loop("square", 0, math.ceil(axis.extent / side)) as square:
+            start = (square * side).clamp(0, axis.extent - side)
+            with self.indices.loop("row", 0, side) as row:
+                totals = self._totals_at([outer | {axis.variable: start + row}])
+                squares = [b.local(total.variables[0].type.scalar, side * side) for total in totals]
+                for total, rows in zip(totals, squares, strict=True):
+                    combine = partial(self._combine, total.root.instruction)
+                    b.store(rows, self.indices.value(row * side), shuffles.fold(b, total.get()[0], combine, side))
+            results = []
+            for root, rows in zip(self.reductions, squares, strict=True):
+                vectors = [b.load(rows, k * side, side) for k in range(side)]
+                results.append([shuffles.fold_each(b, vectors, partial(self._combine, root.instruction))])
+            self._finish([outer | {axis.variable: start + lane_of(side).expr}], totals, results)
 
     def _steps(self, axis: Axis, outer: Point | None = None) -> Iterator[list[Expr]]:
         """Open the loops of an axis in turn. Each gives the positions that one trip covers."""
@@ -154,14 +173,21 @@ class _Nest:
         if not self.reductions:
             self._body(points, [])
             return
+        totals = self._totals_at(points)
+        results = [total.get() for total in totals]
         if self.vector and self.vector.is_reduced:
-            longest = vector_runs(self.vector.lanes, self.tile.width)[0][1]
-            widths = [1 << (longest - 1).bit_length() for _ in points]
+            combines = (partial(self._combine, total.root.instruction) for total in totals)
+            results = [[shuffles.fold(self.b, x, combine)] for (x,), combine in zip(results, combines, strict=True)]
+        self._finish(points, totals, results)
+
+    def _totals_at(self, points: list[Point]) -> list[Total]:
+        if self.vector and self.vector.is_reduced:
+            widths = [total_lanes(self.vector, self.tile.width)] * len(points)
         else:
             widths = [self._lanes_at(point) for point in points]
         totals = self._new_totals(widths)
         self._reduced_loops(self.reduced, points, totals)
-        self._finish(points, totals)
+        return totals
 
     def _lanes_at(self, point: Point) -> int:
         lane = point[self.vector.variable].lane if self.vector else None
@@ -256,14 +282,12 @@ class _Nest:
     def _combine(self, reduction: Instruction, x: Value, y: Value) -> Value:
         return self.generator.combine(reduction, [x], [y])[0]
 
-    def _finish(self, points: list[Point], totals: list[Total]) -> None:
+    def _finish(self, points: list[Point], totals: list[Total], results: list[list[Value]]) -> None:
         b, generator, stores = self.b, self.generator, []
-        for total in totals:
-            reduction, values = total.root.instruction, total.get()
+        for total, values in zip(totals, results, strict=True):
+            reduction = total.root.instruction
             index = at_point(total.root.at, self._coordinates(points[total.copy]))
             views = [self.tile.views[output] for output in total.root.outputs]
-            if self.vector and self.vector.is_reduced:
-                values = [shuffles.fold(b, values[0], partial(self._combine, reduction))]
             if self.tile.resumes or (self.chunk and self.chunk.terms):
                 earlier = self.tile.memory.load(views[0], index)
                 if not self.tile.resumes and self.chunk:

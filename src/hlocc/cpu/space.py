@@ -26,6 +26,7 @@ class Axis:
     lanes: int = 1  # trips taken at once as a vector
     jam: int = 1  # trips taken at once as copies of the body
     transposed: int = 0  # trips that read one transposed tile
+    folded: int = 0  # trips whose vectors of totals are folded together, into one vector of results
     chunk: int = 0  # trips after which the totals go to memory
     streams: int = 1  # parts of the range that take turns
     overlaps: bool = False  # the last vector steps back to be whole

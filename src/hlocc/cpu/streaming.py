@@ -36,6 +36,7 @@ def deal_into_streams(tile: Tile, space: Space) -> None:
     if (
         sum(shape.bytes for shape in arrays) < LARGE * tile.b.machine.l2_bytes
         or len(arrays) > MAX_ARRAYS
+        or (space.terms > 1 and not vector.is_reduced)  # each term is a stream already
         or cost.operations(tile.stage) > LIGHT_OPERATIONS
         or any(access.view.origin for access in space.accesses)  # the kernel's other stages set the pace
         or any(access.position.stride(vector.variable) not in (-1, 0, 1) for access in space.accesses)

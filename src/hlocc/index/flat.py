@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from hlocc.index.expr import ZERO, Expr, Index, Remainder, weighted_sum
+from hlocc.index.expr import ZERO, Expr, Index, Quotient, Remainder, weighted_sum
 
 
 def strides_of(dims: Sequence[int]) -> list[int]:
@@ -56,7 +56,16 @@ def rejoin(expr: Expr) -> Expr:
     """c * (x // c) + x % c -> x"""
     for atom, weight in expr.terms:
         if isinstance(atom, Remainder):
-            multiple = atom.inner // atom.divisor * (atom.divisor * weight)
-            if all(term in expr.terms for term in multiple.terms):
-                return rejoin(expr - multiple + (atom.inner - atom.expr) * weight)
+            for quotient in _spellings(atom.inner, atom.divisor):
+                multiple = quotient * (atom.divisor * weight)
+                if all(term in expr.terms for term in multiple.terms):
+                    return rejoin(expr - multiple + (atom.inner - atom.expr) * weight)
     return expr
+
+
+def _spellings(x: Expr, divisor: int) -> Iterator[Expr]:
+    """Of x // divisor: (y // a + z) // c is also (y + a * z) // (a * c)."""
+    yield x // divisor
+    for atom, weight in x.terms:
+        if isinstance(atom, Quotient) and weight == 1:
+            yield (atom.inner + (x - atom.expr) * atom.divisor) // (atom.divisor * divisor)

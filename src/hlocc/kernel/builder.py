@@ -33,10 +33,12 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Value:
-        return self._builder.effect("get", self.type, (self._slot.address,))
+        value, block = self._latest  # no loop or branch has changed it, if it was last set in this very block
+        return value if block is self._builder.block else self._builder.effect("get", self.type, (self._slot.address,))
 
     def set(self, value: Value) -> None:
-        self._builder.effect("set", VOID, (self._slot.address, self._builder.splat(value, self.type.lanes)))
+        value = self._builder.splat(value, self.type.lanes)
+        self._latest = value, self._builder.effect("set", VOID, (self._slot.address, value)).block
 
     def update(self, mask: Value, value: Value) -> None:
         """Only in the lanes of `mask`."""
@@ -50,6 +52,11 @@ class Builder:
         self._blocks = [self.function.body]
         self._floor = self.function.body  # nothing is hoisted out of a branch
         self._known: dict[Hashable, Value] = {}
+
+    @property
+    def block(self) -> Block:
+        """Where the next effect goes."""
+        return self._blocks[-1]
 
     # Making values
 

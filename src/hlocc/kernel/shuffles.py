@@ -71,8 +71,22 @@ def columns(b: Builder, rows: Sequence[Value]) -> list[Value]:
     return found
 
 
-def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine a power of two of lanes into one, by halves."""
-    while (half := x.type.lanes // 2) >= 1:
+def fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Combine a power of two of lanes into fewer, by halves."""
+    while (half := x.type.lanes // 2) >= lanes:
         x = combine(b.shuffle(x, range(half)), b.shuffle(x, range(half, 2 * half)))
     return x
+
+
+def fold_each(b: Builder, rows: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Fold each row of a square into one lane of the result. Every shuffle serves two rows."""
+    side, rows = len(rows), list(rows)
+    segment = min(side, SEGMENT_BITS // max(rows[0].type.bits, 8))
+    within = [start + side * y + k for start in range(0, side, segment) for y in (0, 1) for k in range(0, segment, 2)]
+    across = [start + k for start in range(0, 2 * side, 2 * segment) for k in range(segment)]
+    while len(rows) > 1:
+        evens, step = (within, 1) if len(rows) > side // segment else (across, segment)
+        odds = [lane + step for lane in evens]
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [combine(b.shuffle(x, evens, y), b.shuffle(x, odds, y)) for x, y in pairs]
+    return rows[0]
