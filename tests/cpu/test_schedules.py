@@ -48,6 +48,16 @@ CASES = {
     "three columns": (lambda a, b: jnp.cross(a, b), numbers(30_001, 3), numbers(30_001, 3, seed=1)),
     "long concatenation": (lambda x: jnp.concatenate([x[5:] * 2, x[:77], -x]), numbers(150_001)),
     "pad and stencil": (lambda x: jnp.pad(x, 1)[2:, :-2] - jnp.roll(x, 3, 1), numbers(401, 403)),
+    "stencil over colours": (
+        lambda x: (lambda p: p[:-2, 3:] - p[2:, :-3] + p[1:-1, 1:-2][:, ::-1])(jnp.pad(x, ((1, 1), (2, 1), (0, 0)))),
+        numbers(61, 403, 3),
+    ),
+    "colours joined along their columns": (lambda x: jnp.concatenate([x, -x[:, 5:]], 1), numbers(61, 403, 3)),
+    "few columns": (
+        lambda x, y: (x.sum(0), x.max(0), y.min(1), y.sum((0, 1))),
+        numbers(40_002, 3),
+        numbers(7, 4096, 12),
+    ),
     "row sums": (lambda x: x.sum(1), numbers(301, 1027)),
     "short rows, folded together": (
         lambda *arrays: [(x.max(1), x.sum(1), x.argmin(1), (x > 0).all(1)) for x in arrays],

@@ -14,6 +14,8 @@ from hlocc.index.flat import rejoin, unflatten
 from hlocc.kernel.access import View
 from hlocc.kernel.indices import lane_of
 
+SHORT_ROW = 12
+
 
 @dataclass(eq=False)
 class Axis:
@@ -130,16 +132,22 @@ class Space:
 
     def merge_contiguous_axes(self, keep: Axis | None = None) -> None:
         """Two loops become one if, for every access, the outer carries on where the inner stops."""
-        exprs = [*self.conditions, *self.counters]
         for outer in reversed(self.axes[:-1]):
             inner = self.axes[self.axes.index(outer) + 1]
             if outer.is_reduced != inner.is_reduced or outer.window or inner.window or keep in (outer, inner):
                 continue
             strides = ((a.position.stride(outer.variable), a.position.stride(inner.variable)) for a in self.accesses)
-            if any({outer.variable, inner.variable} & expr.variables for expr in exprs):
+            # A short row may join a loop that is cut into ranges, as the colours of an image join its columns.
+            ranges = [c for c in self.conditions if len(c.terms) == 1 and c.stride(outer.variable) in (1, -1)]
+            ranges = ranges if inner.extent <= SHORT_ROW and inner is self.axes[-1] else []
+            others = [expr for expr in (*self.conditions, *self.counters) if expr not in ranges]
+            if any({outer.variable, inner.variable} & expr.variables for expr in others):
                 continue
             if all(small is not None and big == small * inner.extent for big, small in strides):
                 both = Variable(outer.variable.name, 0, outer.extent * inner.extent - 1)
+                self.conditions = [c for c in self.conditions if c not in ranges]
+                for step, offset in ((c.stride(outer.variable) or 0, c.offset) for c in ranges):
+                    self.conditions.append(both.expr * step + offset * inner.extent + (step < 0) * (inner.extent - 1))
                 at = self.axes.index(outer)
                 self.axes[at : at + 2] = [Axis(both, outer.is_reduced)]
                 self._substitute({outer.variable: both.expr // inner.extent, inner.variable: both.expr % inner.extent})
