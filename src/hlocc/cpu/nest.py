@@ -53,7 +53,8 @@ class _Nest:
         self.tile, self.b, self.generator, self.indices = tile, tile.b, tile.generator, tile.indices
         self.space, axes = plan_nest(tile)
         self.kept = [axis for axis in axes if not axis.is_reduced]
-        self.reduced = [axis for axis in axes if axis.is_reduced]
+        self.reduced = [axis for axis in axes if axis.is_reduced and not axis.is_apart]
+        self.apart = next((axis for axis in axes if axis.is_apart), None)
         self.vector = next((axis for axis in axes if axis.lanes > 1), None)
         self.reductions = [root for root in tile.stage.roots if root.terms is not None]
         self.elementwise = [root for root in tile.stage.roots if root.terms is None]
@@ -185,9 +186,12 @@ class _Nest:
             widths = [total_lanes(self.vector, self.tile.width)] * len(points)
         else:
             widths = [self._lanes_at(point) for point in points]
-        totals = self._new_totals(widths)
-        self._reduced_loops(self.reduced, points, totals)
-        return totals
+        ways = [{self.apart.variable: constant(k)} for k in range(self.apart.extent)] if self.apart else [{}]
+        totals, count = self._new_totals(widths * len(ways)), len(points) * len(self.reductions)
+        self._reduced_loops(self.reduced, [point | way for way in ways for point in points], totals)
+        for total, part in zip(itertools.cycle(totals[:count]), totals[count:]):
+            total.set(self.generator.combine(total.root.instruction, total.get(), part.get()))
+        return totals[:count]
 
     def _lanes_at(self, point: Point) -> int:
         lane = point[self.vector.variable].lane if self.vector else None

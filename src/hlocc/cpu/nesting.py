@@ -24,7 +24,9 @@ COLLIDING_RUN = 32  # elements taken from each row at once, where rows share cac
 SHARING_ROWS = 4  # or twice as many, where more streams from far away hide more latency
 MANY_SELECTS = 12  # each keeps a mask and both its arms alive, so one vector of them fills the registers
 FOLDED_VECTORS = 16  # in a row, up to which folding its totals is much of its cost
-MAX_FOLDED, MIN_FOLDED_POINTS = 16, 1024
+MAX_FOLDED = 16
+MIN_TUNED_POINTS = 1024  # a smaller reduction does not repay more code
+CHAINS = 5  # of running totals, which together hide the latency of each step
 LOOP_TRIPS = 8  # that a kernel in a loop is taken to make, at least
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
@@ -102,6 +104,12 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
         reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
         reduced[0].streams = reduced[0].chunk if len(reduced) == 1 else 1
+    elif reduced and body <= 12 and not (stage.whole or space.conditions) and stage.points >= MIN_TUNED_POINTS:
+        last, chains = reduced[-1], totals * math.ceil(vector.lanes / width)
+        ways = next((n for n in range(CHAINS // chains, 1, -1) if last.extent % n == 0), 1)
+        if ways > 1 and last.extent >= 8 * ways and last.jam == 1:
+            reduced[-1:] = space.split(last, ways)
+            reduced[-1].is_apart = True
     return [*outer, vector, *jammed, *reduced]
 
 
@@ -112,7 +120,7 @@ def total_lanes(vector: Axis, width: int) -> int:
 
 def _fold_rows_together(tile: Tile, space: Space, vector: Axis, rows: Axis) -> None:
     side = min(total_lanes(vector, tile.width), tile.width, MAX_FOLDED)
-    if space.terms > FOLDED_VECTORS * tile.width or tile.stage.points < MIN_FOLDED_POINTS or side < 4:
+    if space.terms > FOLDED_VECTORS * tile.width or tile.stage.points < MIN_TUNED_POINTS or side < 4:
         return
     may_repeat = not (tile.is_in_place or tile.resumes)
     is_plain_loop = not (rows.window or rows.cuts) and rows.extent >= side

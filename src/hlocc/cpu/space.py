@@ -31,6 +31,7 @@ class Axis:
     folded: int = 0  # trips whose vectors of totals are folded together, into one vector of results
     chunk: int = 0  # trips after which the totals go to memory
     streams: int = 1  # parts of the range that take turns
+    is_apart: bool = False  # each of its few trips has totals of its own, so that none waits for another
     overlaps: bool = False  # the last vector steps back to be whole
 
     @property
@@ -114,11 +115,15 @@ class Space:
     def split_divided_axes(self, keep: Axis | None = None) -> None:
         """Where an access divides a variable by a factor of its extent, make two loops, and the division goes."""
         while split := next((split for split in self._divisions() if split[0] is not keep), None):
-            axis, factor = split
-            outer, inner = (Variable(axis.variable.name, 0, n - 1) for n in (axis.extent // factor, factor))
-            at = self.axes.index(axis)
-            self.axes[at : at + 1] = [Axis(outer, axis.is_reduced), Axis(inner, axis.is_reduced)]
-            self._substitute({axis.variable: outer.expr * factor + inner.expr})
+            self.split(*split)
+
+    def split(self, axis: Axis, factor: int) -> list[Axis]:
+        """Make two loops of one. The inner has `factor` trips."""
+        outer, inner = (Variable(axis.variable.name, 0, n - 1) for n in (axis.extent // factor, factor))
+        at, parts = self.axes.index(axis), [Axis(outer, axis.is_reduced), Axis(inner, axis.is_reduced)]
+        self.axes[at : at + 1] = parts
+        self._substitute({axis.variable: outer.expr * factor + inner.expr})
+        return parts
 
     def _divisions(self) -> Iterator[tuple[Axis, int]]:
         for expr in [*(access.position for access in self.accesses), *self.conditions]:
