@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from hlocc.cpu.blocking import row_blocks
-from hlocc.cpu.nesting import plan_nest, total_lanes
+from hlocc.cpu.nesting import plan_nest
 from hlocc.cpu.space import Axis, chunk_counts, chunk_starts
 from hlocc.cpu.streaming import bypassing_stores
 from hlocc.cpu.tile import Tile
+from hlocc.cpu.totals import total_lanes
 from hlocc.fusion.stage import Kind, Root
 from hlocc.fusion.tiles import Point, at_point
 from hlocc.hlo.graph import Instruction

@@ -7,26 +7,21 @@ import math
 
 from hlocc.cpu.blocking import plan_contraction
 from hlocc.cpu.space import Access, Axis, Space
-from hlocc.cpu.streaming import deal_into_streams
+from hlocc.cpu.streaming import STREAMS, deal_into_streams
 from hlocc.cpu.tile import Tile
+from hlocc.cpu.totals import plan_column_totals, plan_row_totals
 from hlocc.fusion import cost
 from hlocc.fusion.stage import Kind, Stage
 from hlocc.fusion.staging import TINY
 from hlocc.hlo.opcodes import OPCODES
 from hlocc.kernel.access import MAX_SHUFFLED_STRIDE, short_row
-from hlocc.kernel.indices import vector_runs
 
 CODE_BUDGET = 600  # operations, over all copies of a body that cuts and unrolling make
 UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its arrays can live in registers
-STREAMS = 8  # rows that a column reduction walks at once, which the prefetcher can follow
 TRANSPOSED_VECTORS = 4  # whole cache lines of each row, since the prefetcher follows few rows at once
 COLLIDING_RUN = 32  # elements taken from each row at once, where rows share cache sets and would be gone by next time
 SHARING_ROWS = 4  # or twice as many, where more streams from far away hide more latency
 MANY_SELECTS = 12  # each keeps a mask and both its arms alive, so one vector of them fills the registers
-FOLDED_VECTORS = 16  # in a row, up to which folding its totals is much of its cost
-MAX_FOLDED = 16
-MIN_TUNED_POINTS = 1024  # a smaller reduction does not repay more code
-CHAINS = 5  # of running totals, which together hide the latency of each step
 LOOP_TRIPS = 8  # that a kernel in a loop is taken to make, at least
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
 
@@ -97,36 +92,9 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
     jammed = [axis for axis in kept if axis.jam > 1]
     if vector.is_reduced:
         if outer and not jammed:
-            _fold_rows_together(tile, space, vector, outer[-1])
+            plan_row_totals(tile, space, vector, outer[-1])
         return [*outer, *jammed, *sorted([*reduced, vector], key=lambda axis: (axis.jam > 1, axis is vector))]
-    reach = max(space.reach(access.position, reduced) for access in space.accesses)
-    is_deep = space.terms > 2 * STREAMS and min(reach, space.terms * vector.extent) * 4 > machine.l1_bytes * 2
-    if reduced and is_deep and vector.extent > 2 * vector.lanes and not stage.whole and not reduced[0].cuts:
-        reduced[0].chunk = max(STREAMS * reduced[0].extent // space.terms, 1)
-        reduced[0].streams = reduced[0].chunk if len(reduced) == 1 else 1
-    elif reduced and body <= 12 and not (stage.whole or space.conditions) and stage.points >= MIN_TUNED_POINTS:
-        last, chains = reduced[-1], totals * math.ceil(vector.lanes / width)
-        ways = next((n for n in range(CHAINS // chains, 1, -1) if last.extent % n == 0), 1)
-        if ways > 1 and last.extent >= 8 * ways and last.jam == 1:
-            reduced[-1:] = space.split(last, ways)
-            reduced[-1].is_apart = True
-    return [*outer, vector, *jammed, *reduced]
-
-
-def total_lanes(vector: Axis, width: int) -> int:
-    """Of the running totals, where vectors lie along the terms."""
-    return 1 << (vector_runs(vector.lanes, width)[0][1] - 1).bit_length()
-
-
-def _fold_rows_together(tile: Tile, space: Space, vector: Axis, rows: Axis) -> None:
-    side = min(total_lanes(vector, tile.width), tile.width, MAX_FOLDED)
-    if space.terms > FOLDED_VECTORS * tile.width or tile.stage.points < MIN_TUNED_POINTS or side < 4:
-        return
-    may_repeat = not (tile.is_in_place or tile.resumes)
-    is_plain_loop = not (rows.window or rows.cuts) and rows.extent >= side
-    is_even = rows.extent % side == 0 or (may_repeat and (-rows.extent % side) * 8 <= rows.extent)
-    if is_plain_loop and is_even and all(root.instruction.dtype.bits >= 8 for root in tile.stage.roots):
-        rows.folded = side
+    return [*outer, vector, *jammed, *plan_column_totals(tile, space, vector, reduced, totals)]
 
 
 def _scatters_stores(space: Space, outer: Axis, inner: Axis) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from hlocc.cpu.nest import LONG_SUM
-from hlocc.cpu.nesting import STREAMS
+from hlocc.cpu.streaming import STREAMS
 from hlocc.fusion.kernel import Kernel
 from hlocc.fusion.stage import Kind
 from hlocc.hlo.graph import Instruction

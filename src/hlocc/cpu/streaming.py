@@ -15,6 +15,7 @@ from hlocc.fusion.kernel import Kernel
 from hlocc.hlo.graph import Instruction
 from hlocc.machine import Machine
 
+STREAMS = 8  # that the prefetcher can follow at once
 LIGHT_OPERATIONS = 12
 LARGE = 4  # sizes of L2, for the arrays of a stage together
 MAX_ARRAYS = 4  # with more, there are streams enough
