@@ -262,6 +262,15 @@ def test_merged_loops_leave_no_division(inner):
     assert not any(word in ir for word in ("udiv", "urem", "gather"))
 
 
+def test_a_tile_of_a_stack_computes_only_its_own_piece():
+    def function(*arrays):
+        return jnp.stack([-x for x in arrays])
+
+    arrays = [numbers(32, 768, seed=seed) for seed in range(40)]
+    assert "select <" not in compilation(text_of(function, *arrays)).llvm_ir
+    check(function, *arrays, threads=3)
+
+
 def test_few_rows_pack_large_weights_as_they_go():
     plan = compilation(text_of(*CASES["some rows"]), cpu="x86-64-v3", triple="x86_64-unknown-linux-gnu").plan
     ((stage,),) = (kernel.stages for kernel in kernels(plan))

@@ -21,6 +21,7 @@ UNROLLED_BUDGET = 160  # operations, for a whole nest; with no loop left, its ar
 TRANSPOSED_VECTORS = 4  # whole cache lines of each row, since the prefetcher follows few rows at once
 COLLIDING_RUN = 32  # elements taken from each row at once, where rows share cache sets and would be gone by next time
 SHARING_ROWS = 4  # or twice as many, where more streams from far away hide more latency
+MANY_SHUFFLED = 16  # accesses; each takes several registers for one vector
 MANY_SELECTS = 12  # each keeps a mask and both its arms alive, so one vector of them fills the registers
 LOOP_TRIPS = 8  # that a kernel in a loop is taken to make, at least
 HOT_OPERATIONS = 1_000_000  # a long body that runs this much repays twice the compile time
@@ -78,7 +79,9 @@ def _plan_loops(tile: Tile, space: Space) -> list[Axis]:
         if across := _axis_that_shares_shuffles(space, vector, width):
             across.transposed = STREAMS
     is_regular = all(access.position.stride(vector.variable) is not None for access in space.accesses)
-    vector.lanes = vector.lanes if is_regular else min(width, vector.lanes)
+    shuffled = sum(abs(access.position.stride(vector.variable) or 0) > 1 for access in space.accesses) * copies
+    if not is_regular or (shuffled >= MANY_SHUFFLED and not across):
+        vector.lanes = min(width, vector.lanes)
     vector.overlaps = body > 24 and is_regular and not (totals or tile.is_in_place)
 
     if copies == 1 and not across and vector is space.axes[-1]:

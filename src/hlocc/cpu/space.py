@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from hlocc.kernel.access import View
 from hlocc.kernel.indices import lane_of
 
 SHORT_ROW = 12
+FEW_TESTS = 4  # up to here, a tile one trip long computes every piece and selects
 
 
 @dataclass(eq=False)
@@ -63,10 +65,10 @@ class Space:
         self.axes: list[Axis] = []
         self.coordinates: Point = {}
         self.conditions = [condition.unclamped() for condition in stage.conditions]
-        tested = {variable for condition in self.conditions for variable in condition.variables}
+        tests = Counter(variable for condition in self.conditions for variable in condition.variables)
         for position, (variable, span) in enumerate(zip(stage.variables, tile.spans, strict=True)):
             is_reduced = position in stage.reduced
-            if variable in tested and span.start.terms and span.size > 1 and not is_reduced:
+            if tests[variable] > (0 if span.size > 1 else FEW_TESTS) and span.start.terms and not is_reduced:
                 self.axes.append(Axis(variable, is_reduced, span))
                 self.coordinates[variable] = variable.expr
             else:

@@ -24,6 +24,7 @@ MIN_TURN, MAX_TURN = 128, 2048  # bytes that one stream takes while the others w
 
 CACHE_PER_THREAD = 4 << 20  # many cores have several last-level caches
 BUSY_CYCLES = 0.5  # for each byte; a kernel that takes more does not wait for memory
+MIN_SHARE = 0.1  # of a kernel's traffic; a lesser output has nothing to gain
 MIN_BYPASSING_RUN = 2048  # bytes; a line at either end is written in parts, which is slow
 MAX_BYPASSING = 4  # streams; each holds one of a few buffers until its line is full
 
@@ -61,7 +62,9 @@ def far_outputs(kernel: Kernel, machine: Machine) -> set[Instruction]:
         return set()
     read = {array: min(array.size, stage.points) for stage in kernel.stages for array, _ in stage.loads}
     traffic = sum(read.get(x, 0) * x.dtype.bytes for x in kernel.inputs) + sum(x.shape.bytes for x in kernel.outputs)
-    return set(large) - read.keys() if traffic > cache * 1.25 and kernel.work < traffic * BUSY_CYCLES else set()
+    if traffic <= cache * 1.25 or kernel.work >= traffic * BUSY_CYCLES:
+        return set()
+    return {output for output in large if output not in read and output.shape.bytes >= traffic * MIN_SHARE}
 
 
 def bypassing_stores(tile: Tile, space: Space, loops: Sequence[Axis]) -> dict[Instruction, Access]:
