@@ -50,7 +50,7 @@ def deal_into_streams(tile: Tile, space: Space) -> None:
         vector.streams = streams
     elif rows and MIN_TURN <= row <= MAX_TURN and rows.extent * row >= streams * MIN_STREAM:
         rows.streams = streams
-    elif rows and row > MAX_TURN and vector.is_reduced and rows.extent >= streams:
+    elif rows and row >= MIN_STREAM and vector.is_reduced and rows.extent >= streams:
         rows.jam, vector.lanes = streams, min(vector.lanes, 2 * tile.width)
 
 
