@@ -73,12 +73,12 @@ def bypassing_stores(tile: Tile, space: Space, loops: Sequence[Axis]) -> dict[In
     if not (tile.far_outputs and vector) or tile.stage.reduced or any(axis.transposed for axis in loops):
         return {}
     found, streams = {}, 0
-    for output in tile.far_outputs.intersection(tile.stage.outputs):
+    for output in (output for output in tile.stage.outputs if output in tile.far_outputs):
         (store,) = (access for access in space.accesses if access.is_store and access.view is tile.views[output])
         run, copies = _run_of(store, loops, vector, tile.width)
         if run * output.dtype.bytes >= MIN_BYPASSING_RUN:
             found[output], streams = store, streams + copies
-    return {x: found[x] for x in tile.stage.outputs if x in found} if streams <= MAX_BYPASSING else {}
+    return found if streams <= MAX_BYPASSING else {}
 
 
 def _run_of(store: Access, loops: Sequence[Axis], vector: Axis, width: int) -> tuple[int, int]:

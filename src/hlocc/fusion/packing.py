@@ -44,6 +44,10 @@ def panel_vectors(machine: Machine) -> int:
     return 4 if machine.vector_bytes == 16 and machine.vector_registers >= 32 else 2
 
 
+def _panel_lanes(product: Instruction, machine: Machine) -> int:
+    return panel_vectors(machine) * machine.vector_bytes // cost.register_bytes(product.dtype)
+
+
 def vector_factor(stage: Stage) -> tuple[Variable, Read]:
     """The variable of a contraction that lies along vectors, and the factor that is loaded as vectors."""
     product, _, at, terms, _ = stage.roots[0]
@@ -70,8 +74,8 @@ def pack_contractions(computation: Computation, machine: Machine, is_loop_body: 
         new, is_fixed = paired(new, machine) or new, [x in fixed or _is_constant(x) for x in old.operands]
         if old in masked:
             return packed(new, is_fixed, masked[old])
-        panel = panel_vectors(machine) * machine.vector_bytes // cost.register_bytes(new.dtype)
-        return ops.reshape(packed(orientation.with_longer_rows(new, panel), is_fixed), old.dims)
+        longer = orientation.with_longer_rows(new, _panel_lanes(new, machine))
+        return ops.reshape(packed(longer, is_fixed), old.dims)
 
     def packed(product: Instruction, is_fixed: list[bool], needed: triangles.Triangle | None = None) -> Instruction:
         if not (choice := _Contraction(product, is_fixed, machine).best()):
@@ -120,7 +124,7 @@ class _Contraction:
     def __init__(self, product: Instruction, is_fixed: list[bool], machine: Machine) -> None:
         self.product, self.is_fixed, self.machine, self.group = product, is_fixed, machine, 0
         self.width = machine.vector_bytes // cost.register_bytes(product.dtype)
-        self.panel = self.width * panel_vectors(machine)
+        self.panel = _panel_lanes(product, machine)
         summed = indexing.reduced_dims(product)
         variables = [loop_variable(position, n) for position, n in enumerate(product.dims + summed)]
         self.kept, self.summed = variables[: len(product.dims)], [v for v in variables[len(product.dims) :] if v.high]

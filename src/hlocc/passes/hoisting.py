@@ -61,7 +61,9 @@ def _carry_what_the_test_shares(loop: Loop) -> None:
 
 def _read_columns_as_rows(loop: Loop) -> None:
     """A loop that reads much of a fixed array, a column on each trip, reads a transposed copy instead."""
-    instructions, trips = post_order(loop.body.roots), trip_count(loop) or 0
+    if not (trips := trip_count(loop)):
+        return
+    instructions = post_order(loop.body.roots)
     fixed = invariants(instructions, loop.unchanged)
 
     @cache
